@@ -69,8 +69,8 @@ def distil(data: Path, out: Path) -> None:
         if target[-1] in teacher.usage.end_tokens and len(target) <= 3 * len(prompt) // 2 + 16  # it did not loop
     ]
     texts, targets = zip(*pairs, strict=True)
-    cuts = {"stack": "decoder", "heads": 0.45, "units": 0.55, "vocabulary": 25_088}
-    print(compress(teacher, out / "smaller-t5", texts, targets, languages=LANGUAGES, epochs=0.5, **cuts), flush=True)
+    cuts = {"stack": "decoder", "heads": 0.45, "units": 0.55, "vocabulary": 26_112, "shortlist": 16_384}
+    print(compress(teacher, out / "smaller-t5", texts, targets, languages=LANGUAGES, epochs=1, **cuts), flush=True)
 
 
 def score(data: Path, student: Path, precision: str, every: int) -> None:

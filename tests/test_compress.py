@@ -152,6 +152,23 @@ def test_a_trimmed_vocabulary_keeps_the_texts_tokens_and_still_spells_the_rest(s
     assert "".join(spelt).replace("##", "") == "".join(WORDS)
 
 
+@pytest.mark.parametrize("name", ["t5", "gpt2"])
+def test_a_shortlist_limits_what_is_written_and_not_what_is_read(saved, name):
+    model = regard.load(saved(name)[1])
+    read, written = model.runtime.tokenise(["quick lazy fox", "one two three"])
+    fewer, new = trimmed(Parts.of(model), model.spec.vocabulary, [read], model.spec.vocabulary - 12, [written])
+    listed, olds = fewer.model("float32", 1), list(new)
+    assert [olds[token] for token in next(listed.runtime.tokenise([SENTENCE]))] == next(
+        model.runtime.tokenise([SENTENCE])
+    )
+    source = read if model.spec.encoder else None
+    ours = listed.logits([new[token] for token in written], source and [new[token] for token in source])
+    ruled_out = int((fewer.tensors["head.bias"] < 0).sum())
+    assert 0 < ruled_out <= 12 and min(new[token] for token in written) >= ruled_out
+    torch.testing.assert_close(ours[:, ruled_out:], model.logits(written, source)[:, olds[ruled_out:]])
+    assert ours.softmax(-1)[:, :ruled_out].sum() == 0
+
+
 @pytest.mark.parametrize("name", ["t5", "llama-tied"])
 def test_saved_int8_loads_directly_and_is_int8_to_the_bit(saved, tmp_path, name):
     rounded, comparison = smaller(short(regard.load(saved(name)[1])), tmp_path, None, precision="int8")
@@ -184,6 +201,7 @@ def test_int4_from_text_beats_plain_rounding_and_lasts_until_the_weights_change(
         ({"heads": 0.9}, "The range is 0 to 0.5"),
         ({"layers": 2}, "The range is 0 to 1"),
         ({"vocabulary": 20}, "The range is 2.. to 300"),
+        ({"shortlist": 20}, "The shortlist cannot have 20"),
         ({"units": 0.5, "stack": "encoder"}, "has no encoder"),
         ({"units": 0.5, "texts": None}, "needs texts"),
         ({"units": 0.5, "texts": "a file.txt"}, "lists of texts"),

@@ -217,6 +217,18 @@ def test_predict(seed, rows, vocabulary, wanted, count):
     assert_near(actual.target_logprobs, expected.target_logprobs)
 
 
+@pytest.mark.parametrize("ruled_out", [511, 1100, 1298])
+def test_tokens_that_are_ruled_out_change_no_prediction(ruled_out):
+    torch.manual_seed(0)
+    bias = torch.randn(1300).masked_fill(torch.arange(1300) < ruled_out, ops.decoding.RULED_OUT)
+    arguments = torch.randn(9, 20), Parameter(torch.randn(1300, 20)), bias, 1.0, 2
+    for targets in (None, torch.arange(9)):
+        actual, expected = kernel("predict", *arguments, targets), plain("predict", *arguments, targets)
+        assert torch.equal(actual.tokens, expected.tokens)
+        assert_near(actual.logprobs, expected.logprobs)
+    assert_near(actual.target_logprobs, expected.target_logprobs)
+
+
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_of_two_equal_tokens_the_lower_comes_first(count):
     weight = Parameter((torch.arange(3000) % 700 == 5).float()[:, None])

@@ -26,6 +26,7 @@ def compress(
     units: Annotated[float, Option(help="The share of feed-forward units to remove.")] = 0.0,
     layers: Annotated[int, Option(help="The number of layers to remove.")] = 0,
     vocabulary: Annotated[int | None, Option(help="The number of tokens to keep.")] = None,
+    shortlist: Annotated[int | None, Option(help="How many of the tokens the model may write.")] = None,
     stack: Annotated[Literal["encoder", "decoder"] | None, Option(help="Prune and train only this one.")] = None,
     student: Annotated[str | None, Option(help="A preset, hub name or folder to train, in place of pruning.")] = None,
     distil: Annotated[
@@ -54,6 +55,7 @@ def compress(
         units=units,
         layers=layers,
         vocabulary=vocabulary,
+        shortlist=shortlist,
         stack=stack,
         student=student,
         distil=distil,

@@ -51,6 +51,7 @@ def compress(
     units: float = 0.0,
     layers: int = 0,
     vocabulary: int | None = None,
+    shortlist: int | None = None,
     stack: StackName | None = None,
     student: Named | Spec | None = None,
     distil: Literal["probabilities", "translations"] = "probabilities",
@@ -64,12 +65,12 @@ def compress(
 ) -> Comparison:
     """Writes a smaller model to the new folder `out`, and compares it with the original, which is left as it is.
 
-    `heads` and `units` are the shares to remove, `layers` is the number to remove, and `vocabulary` is the number of
-    tokens to keep. What is left, or else a `student`, learns from the original on `texts` for so many `epochs`.
-    `precision` saves the weights rounded.
+    `heads` and `units` are the shares to remove, `layers` is the number to remove, `vocabulary` is the number of
+    tokens to keep, and `shortlist` is how many of those it may write. What is left, or else a `student`, learns from
+    the original on `texts` for so many `epochs`. `precision` saves the weights rounded.
     """
     settings = Settings(
-        heads, units, layers, vocabulary, stack, student is not None, distil, epochs, rate, precision, seed
+        heads, units, layers, vocabulary, shortlist, stack, student is not None, distil, epochs, rate, precision, seed
     )
     folder = Path(out)
     if folder.exists() and not (folder.is_dir() and not any(folder.glob("[!.]*"))):
@@ -118,8 +119,9 @@ class _Job:
         original, settings, parts = self._original, self._settings, Parts.of(self._original)
         if languages and settings.needs_text:  # the other tasks are neither looked after nor judged
             parts = replace(parts, usage=replace(parts.usage, tasks=(translation_task(original.runtime, *languages),)))
-        if settings.vocabulary:
-            vocabulary.trimmed(parts, settings.vocabulary, [])  # refuses a wrong size before any long work
+        size = settings.vocabulary or original.spec.vocabulary
+        if settings.trims:
+            vocabulary.trimmed(parts, size, [], settings.shortlist)  # refuses a wrong size before any long work
         pupil = None if student is None else self._pupil(student, parts, languages)
         if not self._is_readable or (original.spec.inputs and not given):
             after = self._saved(folder, parts, [])
@@ -130,8 +132,9 @@ class _Job:
         learnt, held = self._with_targets(parts, learnt, held, beams)
         before = sizes(original, stored_bytes) | judge.figures(original, held)
 
-        if settings.vocabulary:
-            parts, new_ids = vocabulary.trimmed(parts, settings.vocabulary, self._tokens(learnt))
+        if settings.trims:
+            read, written = self._tokens(learnt)
+            parts, new_ids = vocabulary.trimmed(parts, size, read, settings.shortlist, written)
             learnt, held = learnt.respelt(original, new_ids), held.respelt(original, new_ids)
         elif pupil and pupil.tokenizer != parts.tokenizer:
             learnt, held = learnt.respelt(original, {}), held.respelt(original, {})
@@ -162,12 +165,13 @@ class _Job:
         writer = teacher.model("int8", self._threads)
         return learnt.answered(writer, beams), held if held.targets else held.answered(writer, beams)
 
-    def _tokens(self, learnt: Material) -> list[list[int]]:
-        """All that the model reads and writes, with the words that its own prompts need."""
+    def _tokens(self, learnt: Material) -> tuple[list[list[int]], list[list[int]]]:
+        """What the model only reads, with the words that its own prompts need; and what it writes."""
         usage, examples = self._original.usage, learnt.examples(self._original)
         own = [usage.chat_template or "", "system user assistant", *(task.prefix for task in usage.tasks)]
-        sides = [list(side or ()) for example in examples for side in (example.tokens, example.source)]
-        return [*sides, *self._original.runtime.tokenise(own)]
+        read = [example.source or example.tokens[: example.first_scored + 1] for example in examples]
+        written = [list(example.expected) or example.tokens for example in examples]
+        return [*read, *self._original.runtime.tokenise(own)], written
 
     def _pupil(self, student: Named | Spec, teacher: Parts, languages: Languages | None) -> Parts:
         if isinstance(student, Spec) or student in PRESETS:

@@ -15,6 +15,7 @@ class Settings(Part):
     units: Share
     layers: Index
     vocabulary: Count | None
+    shortlist: Count | None
     stack: Literal["encoder", "decoder"] | None
     has_student: bool
     distil: Literal["probabilities", "translations"]
@@ -32,17 +33,21 @@ class Settings(Part):
         return bool(self.heads or self.units or self.layers)
 
     @property
+    def trims(self) -> bool:
+        return bool(self.vocabulary or self.shortlist)
+
+    @property
     def trains(self) -> bool:
         return bool(self.epochs) and (self.prunes or self.has_student)
 
     @property
     def needs_text(self) -> bool:
-        return self.prunes or self.has_student or self.vocabulary is not None
+        return self.prunes or self.has_student or self.trims
 
     def check(self) -> None:
         if not (self.needs_text or self.precision):
-            raise RegardError("Say what to do: give heads, units, layers, vocabulary, student or precision.")
-        if self.has_student and (self.prunes or self.vocabulary or self.stack):
+            raise RegardError("Say what to do: give heads, units, layers, vocabulary, shortlist, student or precision.")
+        if self.has_student and (self.prunes or self.trims or self.stack):
             raise RegardError("A student is trained as it is. To prune it too, compress the result.")
         if self.has_student and not self.epochs:
             raise RegardError("A student learns nothing in 0 epochs. Give more.")

@@ -1,8 +1,13 @@
-"""Drops the tokens that a user's text is least likely to need. Their words are then spelt in smaller pieces."""
+"""Drops the tokens that a user's text is least likely to need. Their words are then spelt in smaller pieces.
 
+A translator writes far fewer tokens than it reads. Those outside its shortlist come first and get a bias that rules
+them out, so that the vocabulary's product can pass over them.
+"""
+
+import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,19 +17,25 @@ from torch import Tensor
 
 from regard.compress.parts import Parts
 from regard.errors import RegardError
+from regard.ops.decoding import RULED_OUT
 from regard.spec import Decoding, Usage
 
 _SMALLEST = re.compile(r"(?:##|▁)?.(?:</w>)?|<0x[0-9A-F]{2}>", re.DOTALL)  # what every other token can be spelt in
 
 
-def trimmed(parts: Parts, size: int, sequences: Iterable[Sequence[int]]) -> tuple[Parts, dict[int, int]]:
-    """The model with `size` tokens, and the new id of each token that is kept."""
+Sequences = Sequence[Sequence[int]]
+
+
+def trimmed(
+    parts: Parts, size: int, read: Sequences, shortlist: int | None = None, written: Sequences = ()
+) -> tuple[Parts, dict[int, int]]:
+    """The model with `size` tokens, of which it writes `shortlist`, and the new id of each token that is kept."""
     if parts.tokenizer is None:
         raise RegardError("This model has no tokenizer, so there is no telling which tokens it can do without.")
-    definition, counts = json.loads(parts.tokenizer), np.zeros(parts.spec.vocabulary, np.float32)
-    for sequence in sequences:
-        np.add.at(counts, np.asarray(sequence, np.int64), 1)
-    model, order = definition["model"], _likeliest_first(parts.tensors["embedding.weight"], torch.from_numpy(counts))
+    if shortlist and not (parts.spec.head and parts.spec.decoder):
+        raise RegardError(f"This {parts.spec.kind} model writes nothing, so it has no use for a shortlist.")
+    definition, embedding = json.loads(parts.tokenizer), parts.tensors["embedding.weight"]
+    model, order = definition["model"], _likeliest_first(embedding, [*read, *written])
     if model.keys() & {"target_side", "original_files"}:
         raise RegardError("This model's tokenizer is made of several files, and its vocabulary cannot be trimmed.")
     listed = model["vocab"]
@@ -40,14 +51,20 @@ def trimmed(parts: Parts, size: int, sequences: Iterable[Sequence[int]]) -> tupl
         raise RegardError(
             f"The vocabulary cannot have {size:,} tokens. The range is {len(kept):,} to {parts.spec.vocabulary:,}."
         )
+    if shortlist and not len(needed) <= shortlist <= size:
+        raise RegardError(f"The shortlist cannot have {shortlist:,} tokens. The range is {len(needed):,} to {size:,}.")
     for token in filter(set(ids.values()).__contains__, order):
         if len(kept) + len(more := _with_halves(token, halves) - kept) <= size:
             kept |= more
-    new = {old: number for number, old in enumerate(sorted(kept))}
+    unwritten = set[int]()
+    if shortlist:
+        optional = filter((kept - needed).__contains__, _likeliest_first(embedding, written))
+        unwritten = set(list(optional)[shortlist - len(needed) :])
+    new = {old: number for number, old in enumerate([*sorted(unwritten), *sorted(kept - unwritten)])}
     if isinstance(listed, dict):
         model["vocab"] = {piece: new[number] for piece, number in listed.items() if number in new}
     else:
-        model["vocab"] = [entry for number, entry in enumerate(listed) if number in new]
+        model["vocab"] = [listed[number] for number in new if number < len(listed)]
         model["unk_id"] = new.get(model.get("unk_id"))
     if merges:
         model["merges"] = [merge[:2] for merge in merges if all(ids[piece] in new for piece in merge)]
@@ -57,12 +74,18 @@ def trimmed(parts: Parts, size: int, sequences: Iterable[Sequence[int]]) -> tupl
     rows = torch.tensor([old for old in new if old < parts.spec.vocabulary])
     by_token = {"embedding.weight", "head.weight", "head.bias"}
     tensors = {name: tensor[rows] if name in by_token else tensor for name, tensor in parts.tensors.items()}
+    spec = replace(parts.spec, vocabulary=len(rows))
+    if unwritten and spec.head:
+        spec = replace(spec, head=replace(spec.head, bias=True))
+        tensors.setdefault("head.bias", torch.zeros(len(rows)))[: len(unwritten)] = RULED_OUT
     tokenizer = json.dumps(definition | {"padding": None}, ensure_ascii=False)
-    return Parts(replace(parts.spec, vocabulary=len(rows)), _with_ids(parts.usage, new), tensors, tokenizer), new
+    return Parts(spec, _with_ids(parts.usage, new), tensors, tokenizer), new
 
 
-def _likeliest_first(embedding: Tensor, counts: Tensor) -> list[int]:
+def _likeliest_first(embedding: Tensor, sequences: Sequences) -> list[int]:
     """Embeddings tell languages and topics apart, so a line fitted through them ranks the unseen tokens."""
+    tokens = np.fromiter(itertools.chain.from_iterable(sequences), np.int64)
+    counts = torch.from_numpy(np.bincount(tokens, minlength=len(embedding))).float()
     x = embedding - embedding.mean(0)
     products, seen = x.T @ x, (counts > 0).float()
     ridge = 1e-3 * products.diagonal().mean() * torch.eye(len(products))

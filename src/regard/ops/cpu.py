@@ -24,7 +24,7 @@ from regard.kernels.cpu.rows import Rows
 from regard.kernels.cpu.sight import Sight
 from regard.kernels.cpu.tiles import PANEL, Product, tile_address
 from regard.kernels.cpu.vector import WIDE
-from regard.ops.decoding import Prediction
+from regard.ops.decoding import RULED_OUT, Prediction
 from regard.ops.dropout import Dropout
 from regard.ops.layout import Segments
 from regard.ops.rule import FAR, Rule
@@ -143,7 +143,11 @@ class CpuBackend:
         spans, empty = math.ceil(projection.matrix.outputs / predict.SPAN), self._tape.empty
         best, shortlists = self._ranking(x, count), self._ranking(x, self._weights.threads * count)
         normalisers, scores, peaks, totals = empty(x), empty(x), empty(x, spans), empty(x, spans)
-        call = predict.PredictCall(projection, count, best, normalisers, targets, scores, shortlists, peaks, totals)
+        ruled_out = int(np.argmax(projection.bias > RULED_OUT / 2)) if targets is None else 0
+        skipped = max(0, min(ruled_out, projection.matrix.outputs - count)) // predict.SPAN
+        call = predict.PredictCall(
+            projection, skipped, count, best, normalisers, targets, scores, shortlists, peaks, totals
+        )
         self._tape.add(predict.predict, call, projection.matrix.panels)
         return Prediction(best.tokens, best.values, scores), normalisers
 

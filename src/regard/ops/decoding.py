@@ -9,6 +9,8 @@ from regard.ops.dispatch import op
 from regard.ops.layers import linear
 from regard.ops.layout import Segments
 
+RULED_OUT = -256.0  # a bias that leaves a token no probability in float32. It is finite, so the token can be required
+
 
 class Prediction(NamedTuple):
     tokens: Tensor  # [rows, count], the likeliest first
@@ -30,6 +32,7 @@ def predict(
 
     If `rough`, a kernel may take the softmax's sum from an int8 preview. That shifts all of a row's
     log-probabilities alike, by some thousandths, and leaves the tokens and their order exact.
+    It may also pass over a run of first tokens whose bias is about `RULED_OUT`.
     """
     logprobs = linear(x, weight, bias, scale=scale).log_softmax(-1)
     values, tokens = logprobs.sort(dim=-1, descending=True, stable=True)

@@ -19,6 +19,7 @@ LOGITS, LOGITS_STRIDE = SCRATCH_END, SPAN + WIDE + LANES
 
 class PredictCall(NamedTuple):
     projection: Projection
+    skipped: int  # spans at the start, which have no chance
     wanted: int
     best: Ranking  # [rows, wanted], with log-probabilities
     normalisers: Floats
@@ -54,12 +55,12 @@ def _conclude(call: PredictCall, row: int, spans: int, threads: int) -> None:
 def predict(call: PredictCall, worker: Ints) -> None:
     projection, room, threads, count = call.projection, scratch(worker), worker[TEAM_SIZE], call.wanted
     rows, vocabulary = projection.rows[0], projection.matrix.outputs
-    spans, height, encoded = ceil_div(vocabulary, SPAN), block_height(projection, threads), -1
+    spans, height, encoded = ceil_div(vocabulary, SPAN) - call.skipped, block_height(projection, threads), -1
     for thread in claim(worker, threads):
         clear(list_of(call.shortlists, thread * rows, count), rows * count)
     for task in claim(worker, ceil_div(rows, height) * spans):
         first, span = task // spans * height, task % spans
-        block, first_token = min(height, rows - first), span * SPAN
+        block, first_token = min(height, rows - first), (call.skipped + span) * SPAN
         tokens = min(SPAN, vocabulary - first_token)
         if first != encoded:
             encode_block(projection, first, block, room)
