@@ -3,6 +3,7 @@
 import csv
 import html.parser
 import io
+import itertools
 import json
 import re
 
@@ -351,7 +352,7 @@ def test_json_stays_valid(text, other):
         ("csv", "text", "", "empty"),
         ("csv", "text", "id,body\n1,a\n", "no column 'text'. It has: id, body"),
         ("csv", "text", "text,text\n", "more than one column"),
-        ("csv", "text", "id,text\n1,a, b\n", "Line 2 has more cells"),
+        ("csv", "text", "id,text\n1,a, b\n", "Line 2 of the table has 3 cells"),
         ("csv", "text", 'id,text\n1,a\n2,"b\n', "line 3"),
         ("jsonl", "text", '{"text": "a"}\n{"text": \n', "Line 2 is not JSON"),
         ("jsonl", "text", "[" * 100_000, "Line 1 is not JSON"),
@@ -369,7 +370,6 @@ def test_bad_input_is_refused_by_its_cause(format, column, source, message):
         translate(source, format, column=column)
 
 
-def test_markup_over_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(formats, "MAX_MARKUP", 10)
-    with pytest.raises(RegardError, match="over the limit of 10"):
-        translate("word\n" * 3, "markdown")
+def test_markup_over_the_limit_is_refused():
+    with pytest.raises(RegardError, match="over the limit of 16,777,216"):
+        list(formats.read_document(itertools.repeat("word " * 100_000), "markdown"))

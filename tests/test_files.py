@@ -1,6 +1,7 @@
 """Files as people save them."""
 
 import gzip
+import json
 
 import pytest
 
@@ -34,6 +35,12 @@ def test_any_encoding_and_line_end_gives_the_same_lines(tmp_path, lines, encodin
     content = (ending.join(lines) + ending).encode(encoding)
     (path := tmp_path / "text").write_bytes(gzip.compress(content) if zipped else content)
     assert list(files.read_lines(path)) == lines
+
+
+def test_indented_text_from_windows_is_not_taken_for_ms_dos(tmp_path):
+    rows = [{"id": at, "text": word} for at, word in enumerate(["Tür", "Größe", "Menü", "Maß"])]
+    (path := tmp_path / "text").write_text(text := json.dumps(rows, indent=1, ensure_ascii=False), "cp1252")
+    assert files.read_whole(path) == text
 
 
 def test_only_line_ends_end_lines(tmp_path):

@@ -10,15 +10,22 @@ import shutil
 import sys
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 from regard.errors import RegardError
 
 MAX_LINE = 16 << 20  # characters
+MAX_WHOLE = 16 << 20  # characters of a text that is held whole
 _SAMPLE = 1 << 20  # bytes from which the encoding is told
-_READ_AS = {"ascii": "utf-8", "utf-8": "utf-8-sig"}  # an ASCII start says nothing of the rest, and a BOM is not text
+_ENCODINGS = (  # that programs still save in. Given all that it knows, chardet takes indented text for MS-DOS's
+    *("ascii", "utf-8", "utf-8-sig", *(f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be"))),
+    *(f"cp{page}" for page in (*range(1250, 1259), 850, 866, 874, 932, 949)),
+    *("gb18030", "big5hkscs", "euc_jis_2004", "iso2022_jp_2"),
+    *("koi8-r", "koi8-u", "mac-roman", "iso8859-2", "iso8859-5", "iso8859-7"),
+)
+_READ_AS = {"ascii": "utf-8"}  # an ASCII start says nothing of the rest
 BOM = "\ufeff"
 _BOMS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -46,6 +53,11 @@ def name_of(path: Path | None) -> str:
     return "standard input" if path is None else str(path)
 
 
+def suffix_of(path: Path) -> str:
+    """In lower case, and before any .gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 @contextlib.contextmanager
 def open_text(path: Path | None, encoding: str | None = None, newline: str | None = None) -> Iterator[IO[str]]:
     """A file, or standard input, perhaps gzipped, in any encoding. Errors in reading it become clear ones."""
@@ -54,20 +66,46 @@ def open_text(path: Path | None, encoding: str | None = None, newline: str | Non
             sample, stream = _peek(file, _SAMPLE)
             if sample.startswith(_GZIP_MAGIC):
                 sample, stream = _peek(gzip.GzipFile(fileobj=stream), _SAMPLE)
-            import chardet  # slow to import, and most programs read no file
-
-            encoding = encoding or chardet.detect(sample, max_bytes=_SAMPLE)["encoding"]
-            if encoding is None:
-                raise RegardError(f"{name_of(path)} does not look like text. If it is, give its --encoding.")
+            encoding = encoding or _encoding_of(sample, path)
             try:
-                text = io.TextIOWrapper(stream, _READ_AS.get(encoding.lower(), encoding), newline=newline)
-            except LookupError:
+                text = io.TextIOWrapper(stream, encoding, newline=newline)
+            except (LookupError, ValueError):
                 raise RegardError(f"There is no text encoding called {encoding!r}.") from None
             yield text
     except UnicodeError as error:
-        raise RegardError(f"{name_of(path)} is not all {encoding} ({error}). Give its --encoding.") from None
+        raise RegardError(
+            f"{name_of(path)} is not all {encoding} ({error}). Save it as UTF-8, or give its --encoding."
+        ) from None
     except (OSError, EOFError, zlib.error) as error:
         raise RegardError(f"{name_of(path)} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _encoding_of(sample: bytes, path: Path | None) -> str:
+    import chardet  # slow to import, and most programs read no file
+
+    encoding = chardet.detect(sample, max_bytes=_SAMPLE, include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None:
+        raise RegardError(
+            f"{name_of(path)} does not look like text. Save a spreadsheet as CSV, and a document as text or HTML. "
+            "If it is text, give its --encoding."
+        )
+    return _READ_AS.get(encoding.lower(), encoding)
+
+
+def read_whole(path: Path | None, encoding: str | None = None, limit: int = MAX_WHOLE) -> str:
+    """All of a text, with LF for each line end."""
+    with open_text(path, encoding) as text:
+        return joined(iter(lambda: text.read(_SAMPLE), ""), name_of(path), limit).removeprefix(BOM)
+
+
+def joined(pieces: Iterable[str], name: str, limit: int = MAX_WHOLE) -> str:
+    """Stops reading at the limit, since a small gzipped file can hold gigabytes."""
+    whole = io.StringIO(newline="")
+    for piece in pieces:
+        if whole.tell() + len(piece) > limit:
+            raise RegardError(f"{name} is over the limit of {limit:,} characters. Split it into several.")
+        whole.write(piece)
+    return whole.getvalue()
 
 
 def read_lines(path: Path | None, encoding: str | None = None) -> Iterator[str]:
@@ -83,7 +121,7 @@ def read_ended_lines(path: Path | None, encoding: str | None = None, with_bom: b
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 2), ""), 1):
             if len(line) > MAX_LINE and len(line.rstrip("\r\n")) > MAX_LINE:
                 raise RegardError(f"Line {number} of {name_of(path)} is over the limit of {MAX_LINE:,} characters.")
-            yield line
+            yield line.removeprefix(BOM)  # files that were joined have one at each start
 
 
 @contextlib.contextmanager

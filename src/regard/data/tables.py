@@ -1,38 +1,50 @@
 """Reads a table as spreadsheets and people save it, and writes cells that stay text."""
 
-import contextlib
 import csv
+import functools
 import itertools
+import re
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from regard.data.files import open_text, read_ended_lines
+from regard.data.files import read_ended_lines
+from regard.data.headers import TITLE_ROWS, folded
 from regard.errors import RegardError
 
-_SEPARATORS = "\t,;|"
-_SAMPLE = 1000  # lines of a stream from which its separator is told
-_TITLE_ROWS = 20  # that may come before a header
+SAMPLE_ROWS, _SAMPLE_CHARACTERS = 1000, 1 << 20  # from which a table's shape is told
+_SEPARATORS = "\t;,|"  # where several fit, the one that is rarest in prose
+_MAY_BE_UNQUOTED = "\t|"  # between these, quotation marks are often plain text
+_NOT_A_ROW = re.compile(r"\s*(?:```\w*|sep=.)\s*")  # a code fence, and Excel's note of the separator
+
+IsHeader = Callable[[Sequence[str]], bool]
 
 
 class Row(NamedTuple):
     line: int
     cells: list[str]  # stripped, and with no empty ones at the end
+    width: int  # with those
 
 
 class _Dialect(NamedTuple):
     separator: str
-    quotes: bool  # quotation marks are plain text in many tab-separated files
+    quotes: bool
 
 
-class Record(NamedTuple):
+class RawRow(NamedTuple):
     """A row together with its exact text."""
 
     line: int
     cells: list[str]
     raw: str
     dialect: _Dialect
+
+    def trimmed(self) -> Row:
+        cells = [] if _NOT_A_ROW.fullmatch(self.raw) else [cell.strip() for cell in self.cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        return Row(self.line, cells, len(self.cells))
 
     def span(self, index: int) -> tuple[int, int]:
         """Where a cell is in the text, with its quotation marks."""
@@ -50,6 +62,8 @@ class Record(NamedTuple):
         if not self.dialect.quotes:
             return text.replace(separator, " ")
         special = {separator, "\r", "\n"} if separator == "\t" else {separator, "\r", "\n", '"'}
+        if len(self.cells) == 1:  # nothing shows which separator the file's other readers take
+            special |= set(',;"')
         if self._is_quoted(self.span(index)[0]) or text.startswith('"') or not special.isdisjoint(text):
             return '"' + text.replace('"', '""') + '"'
         return text
@@ -63,101 +77,122 @@ def as_text_cell(text: str) -> str:
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def read_rows(path: Path, encoding: str | None = None) -> list[Row]:
-    """The rows that are not empty, split at the separator that gives the most of them one width."""
-    with open_text(path, encoding, newline="") as file:
-        lines = list(file)
-    try:
-        records = max((_split(lines, separator) for separator in _SEPARATORS), key=_evenness)
-    except csv.Error as error:
-        raise RegardError(f"{path} is not a table: {error}.") from None
-    return [Row(record.line, cells) for record in records if (cells := _trimmed(record.cells))]
+def check_width(row: Row, model: Row, name: object) -> None:
+    """A row that is wider than the header has had a text cut in two."""
+    if len(row.cells) > len(model.cells) and row.width > model.width:
+        raise RegardError(
+            f"Line {row.line} of {name} has {len(row.cells)} cells, and should have {len(model.cells)}. "
+            "Put a text that holds the separator in double quotation marks."
+        )
 
 
-def stream_rows(path: Path, encoding: str | None = None) -> Iterator[Row]:
-    """As `read_rows`, for a file of any size. It is read twice, first to see whether quotation marks are its own."""
-    sample = list(itertools.islice(read_ended_lines(path, encoding), _SAMPLE))
-    try:
-        records = max((_split(sample, separator, len(sample) < _SAMPLE) for separator in _SEPARATORS), key=_evenness)
-        dialect = records[0].dialect if records else _Dialect("\t", False)
-        if dialect.quotes and dialect.separator == "\t":
-            try:
-                deque(_records(read_ended_lines(path, encoding), dialect), 0)
-            except csv.Error:
-                dialect = dialect._replace(quotes=False)
-        for record in _records(read_ended_lines(path, encoding), dialect):
-            if cells := _trimmed(record.cells):
-                yield Row(record.line, cells)
-    except csv.Error as error:
-        raise RegardError(f"{path} is not a table: {error}. Check its quotation marks, or use JSON Lines.") from None
+def stream_rows(path: Path, encoding: str | None, is_header: IsHeader) -> Iterator[Row]:
+    """The rows that are not empty. A file may be read twice, first to see whether its quotation marks are its own."""
+    lines: Callable[[], Iterator[str]] = functools.partial(read_ended_lines, path, encoding)
+    if not path.is_file():  # a pipe can be read only once
+        lines = list(lines()).__iter__
+    dialect, _ = _dialect_of(*_sample(lines()), is_header)
+    if dialect.quotes and dialect.separator in _MAY_BE_UNQUOTED:
+        dialect = dialect._replace(quotes=_is_sound(lines(), dialect))
+    return (row for row in map(RawRow.trimmed, _rows(lines(), dialect, path)) if row.cells)
 
 
-def read_records(lines: Iterable[str], column: str) -> Iterator[tuple[Record, int | None]]:
-    """Every record of a stream, with the index of a named column in those that follow the header."""
+def stream_column(lines: Iterable[str], column: str) -> Iterator[tuple[RawRow, int | None]]:
+    """Every row of a stream, with the index of a named column in those that follow the header."""
+
+    def places(cells: Sequence[str]) -> list[int]:
+        exact = [at for at, cell in enumerate(cells) if cell.strip() == column]
+        return exact or [at for at, cell in enumerate(cells) if folded(cell) == folded(column)]
+
     rest = iter(lines)
-    sample, line = list(itertools.islice(rest, _SAMPLE)), 1
+    sample, is_whole = _sample(rest)
+    dialect, first = _dialect_of(sample, is_whole, lambda cells: bool(places(cells)))
+    header = next((row for row in first[:TITLE_ROWS] if places(row.cells)), None)
     if not "".join(sample).strip():
         raise RegardError(f"The table is empty. It needs a header with a column {column!r}.")
+    if not first:
+        deque(_rows(iter(sample), dialect, "the table"), 0)  # which names what is broken
+    if header is None:
+        widest = max((row.cells for row in first[:TITLE_ROWS]), key=len, default=[])
+        raise RegardError(f"The table has no column {column!r}. It has: {', '.join(widest)[:200]}.")
+    index, *others = places(header.cells)
+    if others:
+        raise RegardError(f"Line {header.line} has more than one column called {column!r}. Rename one.")
+    for raw in _rows(itertools.chain(sample, rest), dialect, "the table"):
+        row = raw.trimmed()
+        if row.line > header.line:
+            check_width(row, header, "the table")
+        yield raw, index if row.line > header.line and row.cells else None
+
+
+def _sample(lines: Iterator[str]) -> tuple[list[str], bool]:
+    """The first lines, and whether they are all."""
+    sample, size = [], 0
+    for line in lines:
+        sample.append(line)
+        if (size := size + len(line)) > _SAMPLE_CHARACTERS or len(sample) == SAMPLE_ROWS:
+            return sample, False
+    return sample, True
+
+
+def _dialect_of(sample: list[str], is_whole: bool, is_header: IsHeader) -> tuple[_Dialect, list[Row]]:
+    """That which shows a header and gives the most rows one width, and the sample's rows as it reads them."""
+    found = []
+    for separator in _SEPARATORS:
+        quoted, plain = _Dialect(separator, True), _Dialect(separator, False)
+        rows = _tried(sample, quoted) or (None if is_whole else _tried([*sample, '"'], quoted))  # it may end in a cell
+        if rows:
+            found.append((_fit(rows, is_header), True, quoted, rows))
+        may_have_swallowed = rows and any(separator in cell and "\n" in cell for row in rows for cell in row.cells)
+        if (not rows or (may_have_swallowed and separator in _MAY_BE_UNQUOTED)) and (rows := _tried(sample, plain)):
+            is_sound = separator in _MAY_BE_UNQUOTED  # if another fits best, reading it will name the broken line
+            found.append((_fit(rows, is_header), is_sound, plain if is_sound else quoted, rows))
+    return max(found, key=lambda entry: entry[:2])[2:] if found else (_Dialect(",", True), [])
+
+
+def _fit(rows: list[Row], is_header: IsHeader) -> tuple[int, int]:
+    header = next((row for row in rows[:TITLE_ROWS] if is_header(row.cells)), None)
+    widths = Counter(row.width for row in rows)
+    if header:
+        return (2, widths[header.width]) if header.width > 1 else (1, widths[1] - len(rows))
+    return 0, max((count for width, count in widths.items() if width > 1), default=0)
+
+
+def _tried(lines: list[str], dialect: _Dialect) -> list[Row] | None:
+    if _is_sound(lines, dialect):
+        return [row for row in map(RawRow.trimmed, _rows(iter(lines), dialect, "")) if row.cells]
+    return None
+
+
+def _is_sound(lines: Iterable[str], dialect: _Dialect) -> bool:
     try:
-        header, index = _find_header(sample, column)
-        dialect = header.dialect._replace(quotes=header.dialect.quotes or header.dialect.separator != "\t")
-        for record in _records(itertools.chain(sample, rest), dialect):
-            if record.line > header.line and len(_trimmed(record.cells)) > len(header.cells):
-                raise RegardError(
-                    f"Line {record.line} has more cells than the header. "
-                    f"Put a text that holds {dialect.separator!r} in double quotation marks."
-                )
-            yield record, index if record.line > header.line else None
-            line = record.line + max(1, record.raw.count("\n"))
+        deque(_reader(lines, dialect), 0)
+    except csv.Error:
+        return False
+    return True
+
+
+def _reader(lines: Iterable[str], dialect: _Dialect) -> Iterator[list[str]]:
+    quoting = csv.QUOTE_MINIMAL if dialect.quotes else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=dialect.separator, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
+
+
+def _rows(lines: Iterator[str], dialect: _Dialect, name: object, line: int = 1) -> Iterator[RawRow]:
+    held = list[str]()
+
+    def holding() -> Iterator[str]:
+        for text in lines:
+            held.append(text)
+            yield text
+
+    try:
+        for cells in _reader(holding(), dialect):
+            yield RawRow(line, cells, "".join(held), dialect)
+            line += len(held)
+            held.clear()
     except csv.Error as error:
-        raise RegardError(f"The table is broken at or after line {line}: {error}. Check its quotation marks.") from None
-
-
-def _find_header(sample: list[str], column: str) -> tuple[Record, int]:
-    """The first row with the name, under the separator that gives the most rows the width of that one."""
-    tables, found = [_split(sample, separator, whole=len(sample) < _SAMPLE) for separator in _SEPARATORS], []
-    for records in tables:
-        for header in records[:_TITLE_ROWS]:
-            names = [cell.strip() for cell in header.cells]
-            if column not in names:
-                names = [column if name.casefold() == column.strip().casefold() else name for name in names]
-            if names.count(column) > 1:
-                raise RegardError(f"Line {header.line} has more than one column called {column!r}. Rename one.")
-            if column in names:
-                fit = sum(len(record.cells) == len(names) for record in records)
-                found.append(((len(names) > 1, header.dialect.quotes, fit), header, names.index(column)))
-                break
-    if not found:
-        widest = max(max(tables, key=_evenness)[:_TITLE_ROWS], key=lambda record: len(_trimmed(record.cells)))
-        raise RegardError(f"The table has no column {column!r}. It has: {', '.join(_trimmed(widest.cells))[:200]}.")
-    return max(found, key=lambda entry: entry[0])[1:]
-
-
-def _split(lines: list[str], separator: str, whole: bool = True) -> list[Record]:
-    """If the lines are not the `whole` table, they may end inside a quoted cell."""
-    with contextlib.suppress(csv.Error):
-        return list(_records(lines, _Dialect(separator, True)))
-    if not whole:
-        with contextlib.suppress(csv.Error):
-            return list(_records([*lines, '"'], _Dialect(separator, True)))
-    return list(_records(lines, _Dialect(separator, False)))
-
-
-def _records(lines: Iterable[str], dialect: _Dialect) -> Iterator[Record]:
-    lines, raws = itertools.tee(lines)
-    quoting, done = csv.QUOTE_MINIMAL if dialect.quotes else csv.QUOTE_NONE, 0
-    reader = csv.reader(lines, delimiter=dialect.separator, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
-    for cells in reader:
-        yield Record(done + 1, cells, "".join(itertools.islice(raws, reader.line_num - done)), dialect)
-        done = reader.line_num
-
-
-def _trimmed(raw: list[str]) -> list[str]:
-    cells = [cell.strip() for cell in raw]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
-
-
-def _evenness(records: list[Record]) -> int:
-    return max(Counter(len(record.cells) for record in records if len(record.cells) > 1).values(), default=0)
+        if not dialect.quotes or dialect.separator not in _MAY_BE_UNQUOTED:
+            raise RegardError(
+                f"The row at line {line} of {name} is broken: {error}. Check its quotation marks, or use JSON Lines."
+            ) from None
+        yield from _rows(itertools.chain(held, lines), dialect._replace(quotes=False), name, line)

@@ -12,6 +12,7 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from regard.data.words import LETTER
+from regard.data.words import check_text as check_text
 from regard.errors import RegardError
 
 # What transformers removes the spaces from, for the checkpoints that ask it to.
@@ -201,13 +202,3 @@ def undecided_from(text: str, patterns: Collection[str]) -> int:
     nearest = max(0, len(text) - max(map(len, patterns), default=0))
     starts = (at for at in range(nearest, len(text)) if any(pattern.startswith(text[at:]) for pattern in patterns))
     return next(starts, len(text))
-
-
-def check_text(text: object) -> str:
-    if not isinstance(text, str):
-        raise RegardError(f"Expected text, but got {type(text).__name__}: {repr(text)[:60]}.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise RegardError(f"A text has a broken character at position {error.start}. Check its encoding.") from None
-    return text

@@ -1,11 +1,23 @@
-"""Where words begin and end."""
+"""What counts as text, and where words begin and end."""
 
 import re
+
+from regard.errors import RegardError
 
 # Thai, Lao, Myanmar, Khmer, Chinese, Japanese and Korean set no space between a word and what is attached to it.
 _UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\ud7af\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff"
 LETTER = re.compile(rf"[^\W_{_UNSPACED}]")  # or digit: what joins its neighbours into one word
 WORD = re.compile(rf"{LETTER.pattern}+|\S")
+
+
+def check_text(text: object, name: str = "A text") -> str:
+    if not isinstance(text, str):
+        raise RegardError(f"Expected text, but got {type(text).__name__}: {repr(text)[:60]}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RegardError(f"{name} has a broken character at position {error.start}. Check its encoding.") from None
+    return text
 
 
 def has_words(text: str) -> bool:

@@ -4,11 +4,11 @@ import functools
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-from regard.data.tables import Record, as_text_cell, read_records
-from regard.data.tokenizer import check_text
-from regard.data.words import has_words
+from regard.data.headers import folded
+from regard.data.objects import parse_object
+from regard.data.tables import RawRow, as_text_cell, stream_column
+from regard.data.words import check_text, has_words
 from regard.documents.marked import Document, Marked, Passage
 from regard.documents.protect import protect
 from regard.errors import RegardError
@@ -17,49 +17,39 @@ _BETWEEN_VALUES = re.compile(r"[\s:,]*")
 
 
 def read_table(lines: Iterable[str], column: str) -> Document:
-    for record, index in read_records(lines, column):
-        cell = record.cells[index] if index is not None and index < len(record.cells) else ""
+    for row, index in stream_column(lines, column):
+        cell = row.cells[index] if index is not None and index < len(row.cells) else ""
         if index is None or not has_words(cell) or cell.startswith("="):  # a formula is not text
-            yield record.raw
+            yield row.raw
             continue
-        start, end = record.span(index)
-        yield record.raw[:start]
-        yield Passage(protect(cell), record.line, functools.partial(_write_cell, record, index))
-        yield record.raw[end:]
+        start, end = row.span(index)
+        yield row.raw[:start]
+        yield Passage(protect(cell), row.line, functools.partial(_write_cell, row, index))
+        yield row.raw[end:]
 
 
-def _write_cell(record: Record, index: int, translation: Marked) -> str:
+def _write_cell(row: RawRow, index: int, translation: Marked) -> str:
     text = translation.render()
-    return record.spell(index, text if text[:1] == record.cells[index][:1] else as_text_cell(text))
+    return row.spell(index, text if text[:1] == row.cells[index][:1] else as_text_cell(text))
 
 
 def read_json_lines(lines: Iterable[str], column: str) -> Document:
-    found, keys = False, dict[str, None]()
+    found, keys = False, list[str]()
     for number, line in enumerate(lines, 1):
-        record, start = _parse(line, number) if line.strip() else {}, 0
-        if isinstance(record.get(column), str):
+        record, start = parse_object(line, f"Line {number}"), 0
+        name = column if column in record else next((key for key in record if folded(key) == folded(column)), column)
+        if isinstance(record.get(name), str):
             found = True
-            value_start, value_end = [span for key, span in _members(line) if key == column][-1]
+            value_start, value_end = [span for key, span in _members(line) if key == name][-1]
             yield line[:value_start]
-            yield Passage(protect(check_text(record[column])), number, _write_json)
+            yield Passage(protect(check_text(record[name], f"The text on line {number}")), number, _write_json)
             start = value_end
-        elif isinstance(record.get(column), list | dict):
+        elif isinstance(record.get(name), list | dict):
             raise RegardError(f"In line {number}, {column!r} is a list or an object. Only a string can be translated.")
-        if not keys:
-            keys = dict.fromkeys(record)
+        keys = keys or list(record)
         yield line[start:]
     if keys and not found:
         raise RegardError(f"No line has text under {column!r}. The first has: {', '.join(keys)[:200]}.")
-
-
-def _parse(line: str, number: int) -> dict[str, Any]:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise RegardError(f"Line {number} is not JSON ({error}). Each line must be one whole object.") from None
-    if not isinstance(record, dict):
-        raise RegardError(f"Line {number} is not a JSON object. Each line must be one whole object.")
-    return record
 
 
 def _members(line: str) -> Iterator[tuple[str, tuple[int, int]]]:

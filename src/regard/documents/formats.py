@@ -6,12 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
+from regard.data.files import BOM, joined, suffix_of
 from regard.documents.marked import Document
 from regard.errors import RegardError
 
 Format = Literal["text", "wrapped", "markdown", "html", "srt", "vtt", "csv", "jsonl"]
-
-MAX_MARKUP = 16 << 20  # characters of Markdown or HTML, which are parsed whole
 
 _SUFFIXES: dict[str, Format] = {
     **dict.fromkeys((".md", ".markdown"), "markdown"),
@@ -24,8 +23,7 @@ _SUFFIXES: dict[str, Format] = {
 
 
 def format_of(path: Path | None) -> Format:
-    """As the file's name says, before any .gz."""
-    return _SUFFIXES.get(Path(path.name.lower().removesuffix(".gz")).suffix, "text") if path else "text"
+    return _SUFFIXES.get(suffix_of(path), "text") if path else "text"
 
 
 def check_format(format: Format, column: str | None) -> None:
@@ -42,7 +40,7 @@ def read_document(lines: Iterable[str], format: Format, column: str | None = Non
     check_format(format, column)
     rest = iter(lines)
     first = next(rest, "")
-    if first.startswith("\ufeff"):  # a byte-order mark would hide the first line's meaning
+    if first.startswith(BOM):  # a byte-order mark would hide the first line's meaning
         yield first[0]
         first = first[1:]
     yield from _read(itertools.chain(filter(None, [first]), rest), format, column)
@@ -64,16 +62,7 @@ def _read(lines: Iterable[str], format: Format, column: str | None) -> Document:
     if format == "html":
         from regard.documents.html import read_html
 
-        return read_html(_whole(lines))
+        return read_html(joined(lines, "The document"))
     from regard.documents.markdown import read_markdown
 
-    return read_markdown(_whole(lines))
-
-
-def _whole(lines: Iterable[str]) -> str:
-    held, size = [], 0
-    for line in lines:
-        held.append(line)
-        if (size := size + len(line)) > MAX_MARKUP:
-            raise RegardError(f"The document is over the limit of {MAX_MARKUP:,} characters. Split it into several.")
-    return "".join(held)
+    return read_markdown(joined(lines, "The document"))

@@ -11,7 +11,8 @@ from regard.errors import RegardError
 from regard.spec.usage import MAX_PHRASES
 
 MAX_TERM = 200  # characters
-_INVISIBLE = re.compile(rf"[\x00-\x08\x0e-\x1f{KINDS}]")  # with which a term would silently never match
+MAX_FORMS = MAX_PHRASES // 2
+_INVISIBLE = re.compile(rf"[\x00-\x08\x0e-\x1f\ud800-\udfff{KINDS}]")  # with which a term would silently never match
 
 Terms = Mapping[str, str | Sequence[str] | None]  # a term's translation, or its forms, or nothing to keep it
 
@@ -39,7 +40,7 @@ class Glossary:
         self._entries: dict[tuple[str, ...], list[_Entry]] = {}
         self._lengths: dict[str, set[int]] = {}  # of the terms that start with a word
         for term, target in terms.items():
-            words = tuple(WORD.findall(_checked(term, term)))
+            words = tuple(WORD.findall(check_term(term, _entry(term))))
             self._entries.setdefault(_folded(words), []).append(_Entry(words, _forms(term, target)))
             self._lengths.setdefault(words[0].casefold(), set()).add(len(words))
 
@@ -66,15 +67,23 @@ def _forms(term: str, target: object) -> tuple[str, ...]:
     if target is None or (isinstance(target, str) and not target.strip()):
         return ()
     forms = target if isinstance(target, list | tuple) else [target]
-    if len(forms) > MAX_PHRASES // 2:
-        raise RegardError(f"The glossary gives {term!r} more than the limit of {MAX_PHRASES // 2} translations.")
-    return tuple(_checked(form, term) for form in forms)
+    check_forms(term, forms)
+    return tuple(check_term(form, _entry(term)) for form in forms)
 
 
-def _checked(text: object, term: object) -> str:
+def _entry(term: object) -> str:
+    return f"The glossary's entry for {repr(term)[:60]}"
+
+
+def check_forms(term: str, forms: Sequence[object]) -> None:
+    if len(forms) > MAX_FORMS:
+        raise RegardError(f"The glossary gives {term!r} more than the limit of {MAX_FORMS} translations.")
+
+
+def check_term(text: object, place: str) -> str:
+    """A term or a translation, in the one spelling in which it is matched."""
     if not isinstance(text, str) or not text.strip() or len(text) > MAX_TERM or _INVISIBLE.search(text):
         raise RegardError(
-            f"The glossary's entry for {repr(term)[:60]} has {repr(text)[:60]}, "
-            f"where it needs printable text of 1 to {MAX_TERM} characters."
+            f"{place} has {repr(text)[:60]}, where it needs printable text of 1 to {MAX_TERM} characters."
         )
     return unicodedata.normalize("NFC", " ".join(text.split()))

@@ -1,22 +1,16 @@
 """Reads a glossary from a CSV or TSV file."""
 
-import re
+from collections import Counter
 from pathlib import Path
 
-from regard.data.tables import Row, read_rows
+from regard.data.headers import Column
+from regard.data.records import Shape, named_shape, records_of, sampled_rows
+from regard.data.tables import Row
+from regard.documents.glossary import check_forms, check_term
 from regard.errors import RegardError
 
-_TITLE_ROWS = 5  # that may come before a header
-_SOURCE_HEADINGS = {"source", "src", "term", "terms", "original", "from"}
-_TARGET_HEADINGS = {"target", "tgt", "trg", "translation", "translations", "to"}
-_LANGUAGE_NAMES = {
-    "de": ("german", "deutsch"),
-    "en": ("english",),
-    "es": ("spanish", "español"),
-    "fr": ("french", "français"),
-    "ro": ("romanian", "română"),
-    "zh": ("chinese", "中文"),
-}
+_SOURCE_NAMES = "source", "src", "term", "terms", "original", "from"
+_TARGET_NAMES = "target", "tgt", "trg", "translation", "translations", "to"
 
 
 def read_glossary(path: Path, source: str | None = None, target: str | None = None) -> dict[str, list[str]]:
@@ -24,33 +18,27 @@ def read_glossary(path: Path, source: str | None = None, target: str | None = No
 
     The first two columns are read, unless a header names others by their roles or by these languages.
     """
-    rows, columns = read_rows(path), (0, 1)
-    for index, row in enumerate(rows[:_TITLE_ROWS]):
-        if named := _named_columns(row, source, target):
-            rows, columns = rows[index + 1 :], named
-            break
+    form = Column("term", _SOURCE_NAMES, language=source), Column("translation", _TARGET_NAMES, language=target)
+    sample, rest = sampled_rows(path, [form], None)
+    records = records_of(path, sample, rest, named_shape(path, sample, [form]) or _bare(sample)) if sample else ()
     glossary: dict[str, list[str]] = {}
-    for line, cells in rows:
-        term, translation = (cells[column] if column < len(cells) else "" for column in columns)
-        if not term:
-            raise RegardError(f"Line {line} of {path} has no term in column {columns[0] + 1}.")
+    for line, cells in records:
+        place = f"Line {line} of {path}"
+        if not cells[0]:
+            raise RegardError(f"{place} has no term.")
+        term, translation = (cell and check_term(cell, place) for cell in cells)
         if term in glossary and bool(glossary[term]) != bool(translation):
-            raise RegardError(f"Line {line} of {path} conflicts with an earlier one: {term!r} is kept and translated.")
+            raise RegardError(f"{place} conflicts with an earlier one: {term!r} is kept and translated.")
         forms = glossary.setdefault(term, [])
         if translation and translation not in forms:
             forms.append(translation)
+        check_forms(term, forms)
     if not glossary:
         raise RegardError(f"{path} holds no terms. Give a term and its translation on each row.")
     return glossary
 
 
-def _named_columns(row: Row, source: str | None, target: str | None) -> tuple[int, int] | None:
-    headings = [set(re.findall(r"[^\W_]+", cell.lower())[:2]) for cell in row.cells]
-
-    def columns(roles: set[str], language: str | None) -> list[int]:
-        names = {*roles, language, *_LANGUAGE_NAMES.get(language or "", ())}
-        return [column for column, words in enumerate(headings) if words & names]
-
-    targets = columns(_TARGET_HEADINGS, target)
-    sources = [column for column in columns(_SOURCE_HEADINGS, source) if column not in targets]
-    return (sources[0], targets[0]) if sources and targets else None
+def _bare(sample: list[Row]) -> Shape:
+    """With no header, a row of one cell is a term to keep, and no title."""
+    width = max(2, Counter(row.width for row in sample).most_common(1)[0][0])
+    return Shape(0, Row(0, [""] * width, width), [0, 1])

@@ -13,6 +13,7 @@ from regard.data.words import has_words
 from regard.documents import entities
 from regard.documents.marked import BREAK, CLOSE, MARK, OPEN, SIGN, WORD, Document, Marked, Passage, join, mark
 from regard.documents.protect import CODE_ELEMENTS, VOID_ELEMENTS, protect
+from regard.documents.text import with_line_feeds
 from regard.errors import RegardError
 
 _KEPT = {*CODE_ELEMENTS, "script", "style", "pre", "textarea", "svg", "math"}
@@ -82,16 +83,16 @@ def read_html(source: str, first_line: int = 1) -> Document:
 
 def _events(source: str, first_line: int) -> Iterator[tuple[_Event, str]]:
     """Each piece of the source, with its text."""
-    parser = _Parser()
+    parser, lines = _Parser(), with_line_feeds(source)
     try:
-        parser.feed(source + "\n")  # the line end settles any last reference; `close` takes quadratic time on bad tags
+        parser.feed(lines + "\n")  # the line end settles any last reference; `close` takes quadratic time on bad tags
         is_broken = parser.rawdata.startswith("<")
     except AssertionError:  # how older versions refuse a malformed <![ section
         is_broken = True
     if is_broken:
         line = first_line + parser.getpos()[0] - 1
         raise RegardError(f"Line {line} has an HTML tag or comment that is malformed or never closed.")
-    line_starts = [0, *(match.end() for match in re.finditer("\n", source))]
+    line_starts = [0, *(match.end() for match in re.finditer("\n", lines))]
     starts = [line_starts[event.line - 1] + event.column for event in parser.events]
     for event, start, end in zip(parser.events, [0, *starts[1:]], [*starts[1:], len(source)], strict=False):
         yield event, source[start:end]

@@ -13,6 +13,7 @@ from regard.documents import entities
 from regard.documents.html import read_html
 from regard.documents.marked import BREAK, CLOSE, OPEN, SIGN, WORD, Document, Marked, Passage, join, mark
 from regard.documents.protect import CODE_ELEMENT, protect, tag_kind
+from regard.documents.text import with_line_feeds
 
 OPTIONS = (
     Options.ENABLE_TABLES
@@ -46,7 +47,8 @@ _IN_BLOCK = {"TableCell": r"\|", "Heading": r"(?<!\w)#(?=#*$)"}
 
 
 def read_markdown(source: str) -> Document:
-    return _Reader(source.encode()).read(pyromark.events_with_range(source, options=OPTIONS, merge_text=True))
+    events = pyromark.events_with_range(with_line_feeds(source), options=OPTIONS, merge_text=True)
+    return _Reader(source.encode()).read(events)
 
 
 def _parts(event: Any) -> tuple[str, str, Any]:
@@ -102,7 +104,7 @@ class _Reader:
 
     def _copy(self, end: int) -> str:
         text = self._source[self._done : end].decode()
-        self._done, self._line = max(self._done, end), self._line + text.count("\n")
+        self._done, self._line = max(self._done, end), self._line + with_line_feeds(text).count("\n")
         return text
 
     def _add(self, kind: str, start: int, end: int) -> Iterator[str]:
@@ -123,7 +125,7 @@ class _Reader:
             content, raw = join(self._run), self._source[self._run_start : self._done].decode()
             write = functools.partial(_write, self._block, entities.spellings(raw))
             yield Passage(content, self._line, write) if has_words(content.text) else raw
-            self._run, self._line = [], self._line + raw.count("\n")
+            self._run, self._line = [], self._line + with_line_feeds(raw).count("\n")
 
     def _html(self, text: str, start: int, end: int, events: Iterator[tuple[Any, Any]]) -> Document:
         """Takes the rest of an HTML block's lines. One whose lines are broken up by a quotation's > is copied."""

@@ -17,7 +17,7 @@ from regard.documents.marked import Document, Marked
 from regard.documents.text import paragraphs
 from regard.errors import RegardError
 
-_NEW_SPEAKER = re.compile(r"\s*(?:<[^<>]{1,100}>|\{[^{}]{1,100}\})*\s*[-–—]|<v[ .]")
+_NEW_SPEAKER = re.compile(r"\s*+(?:<[^<>]{1,100}>|\{[^{}]{1,100}\})*+\s*+[-–—]|<v[ .]")
 _NOT_A_CUE = re.compile(r"(?:WEBVTT|NOTE|STYLE|REGION)(?:\s|$)")
 _MARKUP_IN_SRT = re.compile(r"<(?=[/A-Za-z])|\{(?=\\)|(?<=--)>")
 

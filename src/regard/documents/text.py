@@ -10,16 +10,16 @@ from regard.documents.protect import keep_references, protect
 _ITEM = re.compile(r"\s*(?:[-–—*•]|\d{1,3}[.)])\s")
 
 
-def without_end(line: str) -> tuple[str, str]:
-    text = line.rstrip("\r\n")
-    return text, line[len(text) :]
+def with_line_feeds(source: str) -> str:
+    """For a parser that takes no CR for a line end. Every character keeps its place."""
+    return re.sub(r"\r(?!\n)", "\n", source)
 
 
 def read_text(lines: Iterable[str]) -> Document:
     for number, line in enumerate(lines, 1):
-        text, end = without_end(line)
+        text = line.rstrip("\r\n")
         yield Passage(protect(text), number)
-        yield end
+        yield line[len(text) :]
 
 
 def read_wrapped(lines: Iterable[str]) -> Document:

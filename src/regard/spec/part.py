@@ -1,15 +1,18 @@
 """The base of every description: frozen, checked when it is made, and convertible to and from JSON."""
 
 import dataclasses
+import difflib
 import functools
 import typing
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Annotated, Any, Self, dataclass_transform
 
 import pydantic
 from pydantic_core import core_schema
 
 from regard.errors import RegardError
+
+MAX_NESTING = 32  # of the JSON form. A spec has about eight levels
 
 Count = Annotated[int, pydantic.Field(ge=1, le=2**31)]
 Index = Annotated[int, pydantic.Field(ge=0, le=2**31)]
@@ -29,6 +32,15 @@ def checked(value: Any, hint: Any, name: str) -> Any:
     except pydantic.ValidationError as error:
         reason = error.errors()[0]["msg"].replace("Input", "it")
         raise RegardError(f"{name} cannot be {repr(value)[:80]}: {reason}.") from None
+
+
+def check_names(names: Iterable[str], known: Collection[str], kind: str) -> None:
+    for name in names:
+        if name not in known:
+            near = difflib.get_close_matches(name[:80], known, 1, 0.5)
+            raise RegardError(
+                f"There is no {kind} {name[:80]!r}." + "".join(f" Did you mean {word!r}?" for word in near)
+            )
 
 
 @dataclass_transform(frozen_default=True)
@@ -75,9 +87,11 @@ def _descendants(kind: type[Part]) -> Iterator[type[Part]]:
         yield from _descendants(child)
 
 
-def _from_json(data: Any) -> Any:
+def _from_json(data: Any, depth: int = 0) -> Any:
+    if depth > MAX_NESTING:
+        raise RegardError(f"A description is nested past the limit of {MAX_NESTING} levels.")
     if isinstance(data, list):
-        return tuple(_from_json(item) for item in data)
+        return tuple(_from_json(item, depth + 1) for item in data)
     if not isinstance(data, dict):
         return data
     name = data.get("type")
@@ -85,6 +99,6 @@ def _from_json(data: Any) -> Any:
     if kind is None:
         raise RegardError(f"No part is called {name!r}. Import the code that defines it, or upgrade Regard.")
     try:
-        return kind(**{field: _from_json(value) for field, value in data.items() if field != "type"})
+        return kind(**{field: _from_json(value, depth + 1) for field, value in data.items() if field != "type"})
     except TypeError as error:
         raise RegardError(f"The fields of a {name} are wrong: {error}.") from None

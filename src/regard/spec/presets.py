@@ -80,6 +80,6 @@ PRESETS: dict[str, Callable[[], Spec]] = {
 
 
 def preset(name: str) -> Spec:
-    if name not in PRESETS:
+    if not isinstance(name, str) or name not in PRESETS:
         raise RegardError(f"No preset is called {name!r}. The presets are: {', '.join(PRESETS)}.")
     return PRESETS[name]()

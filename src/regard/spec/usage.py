@@ -1,14 +1,13 @@
 """How a model is meant to be used: what a checkpoint says beside its weights."""
 
 import dataclasses
-import difflib
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import Field
 
 from regard.errors import RegardError
-from regard.spec.part import Count, Index, Number, Part, Positive
+from regard.spec.part import Count, Index, Number, Part, Positive, check_names
 
 MAX_BEAMS = 256
 MAX_DRAFT = 64
@@ -86,9 +85,7 @@ class Decoding(Part):
 
     def override(self, options: Mapping[str, Any]) -> Self:
         """These settings with a user's on top. A default that contradicts what the user asks for gives way."""
-        for name in options.keys() - Options.__annotations__.keys():
-            near = difflib.get_close_matches(name, Options.__annotations__, 1, 0.5)
-            raise RegardError(f"There is no option {name!r}." + "".join(f" Did you mean {word!r}?" for word in near))
+        check_names(options, Options.__annotations__, "option")
         given = {name: value for name, value in options.items() if value is not None}
         for name in given.keys() & {"stop", "ban", "require"}:
             given[name] = _as_tuple(given[name])

@@ -1,7 +1,6 @@
 """Every setting of a run. The Python keywords, the command's flags and a TOML file's keys are all these fields."""
 
 import dataclasses
-import difflib
 import os
 import tomllib
 from collections.abc import Mapping
@@ -10,10 +9,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from regard.data.files import open_text
+from regard.data.files import read_whole
 from regard.errors import RegardError
 from regard.spec import Spec
-from regard.spec.part import Count, Index, Number, Part, Positive
+from regard.spec.part import Count, Index, Number, Part, Positive, check_names
 from regard.spec.usage import Text
 
 TaskName = Literal["translation", "lm", "mlm", "chat", "classification", "images", "captions"]
@@ -46,7 +45,7 @@ class Recipe(Part):
     validation_source: Text | None = _setting("Held-out source lines.")
     validation_target: Text | None = _setting("Held-out target lines.")
     validation_share: Annotated[Share, Field(gt=0)] | None = _setting("The share of the data to set aside.")
-    exclude: tuple[Text, ...] = _setting("A file of lines, such as a test set, that must not be trained on.", ())
+    exclude: tuple[Text, ...] = _setting("A file, such as a test set, whose texts must not be trained on.", ())
     columns: Text | None = _setting("The columns to read, by name or number, with a comma between.")
     encoding: Text | None = _setting("Of the files. By default it is detected.")
     source_language: Text | None = _setting("The source language, such as en.")
@@ -96,6 +95,11 @@ class Recipe(Part):
     quiet: bool = _setting("Print no notes and no progress.", False)
 
     def check(self) -> None:
+        for name in (*FILES, "out", "base"):
+            if any(min(path) < " " for path in _as_tuple(getattr(self, name))):
+                raise RegardError(
+                    f"{name} is {getattr(self, name)!r}, with a control character. Write a Windows path with / for \\."
+                )
         for names in (
             ("base", "preset", "spec"),
             ("steps", "epochs"),
@@ -132,9 +136,7 @@ class Recipe(Part):
             values = {name: value for name, value in values.items() if not (name in rivals and rivals & given.keys())}
         values |= given
         known = [field.name for field in dataclasses.fields(cls)]
-        for name in values.keys() - known:
-            hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, 1, 0.5))
-            raise RegardError(f"There is no setting {name!r}.{hint}")
+        check_names(values, known, "setting")
         for name, what in {"task": "what kind of model to train", "out": "which folder the model goes in"}.items():
             if name not in values:
                 raise RegardError(f"Say {what}: give {name}.")
@@ -143,8 +145,11 @@ class Recipe(Part):
         return cls(**values)
 
     def files(self) -> dict[str, tuple[Path, ...]]:
-        named = {name: getattr(self, name) for name in FILES if getattr(self, name)}
-        return {name: tuple(map(Path, [paths] if isinstance(paths, str) else paths)) for name, paths in named.items()}
+        return {name: tuple(map(Path, _as_tuple(getattr(self, name)))) for name in FILES if getattr(self, name)}
+
+
+def _as_tuple(paths: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (paths,) if isinstance(paths, str) else paths or ()
 
 
 def _plain(value: Any) -> Any:
@@ -153,25 +158,30 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _at_home(path: str) -> Path:
+    return Path.home() / path[2:] if path.startswith("~/") else Path(path)
+
+
 def _read(path: Path) -> dict[str, Any]:
     """Files that a recipe names lie relative to it."""
-    with open_text(path) as file:
-        text = file.read(MAX_RECIPE + 1)
-    if len(text) > MAX_RECIPE:
-        raise RegardError(f"{path} is over a recipe's limit of {MAX_RECIPE:,} characters.")
+    text = read_whole(path, limit=MAX_RECIPE)
     try:
-        values = {name.lower().replace("-", "_"): _plain(value) for name, value in tomllib.loads(text).items()}
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise RegardError(f"{path} is not valid TOML: {error}.") from None
+        spelt = tomllib.loads(text)
+        values = {name.lower().replace("-", "_"): _plain(value) for name, value in spelt.items()}
+    except (ValueError, RecursionError) as error:
+        hint = " Write a Windows path with / for \\." * ("\\" in text)
+        raise RegardError(f"{path} is not valid TOML: {error}.{hint}") from None
+    if len(values) < len(spelt):
+        raise RegardError(f"{path} gives a setting twice, in two spellings. Keep one.")
 
     def placed(value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(placed, value))
-        return str(path.parent / value) if isinstance(value, str) and value else value
+        return str(path.parent / _at_home(value)) if isinstance(value, str) and value else value
 
     for name in values.keys() & {*FILES, "out"}:
         values[name] = placed(values[name])
-    if isinstance(values.get("base"), str) and Path(placed(values["base"])).is_dir():
+    if isinstance(values.get("base"), str) and os.path.isdir(placed(values["base"])):
         values["base"] = placed(values["base"])
     if "spec" in values:
         values["spec"] = Spec.from_json(values["spec"])

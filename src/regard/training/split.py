@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,14 +11,14 @@ import numpy as np
 import xxhash
 
 from regard.data.batches import batches
-from regard.data.files import read_lines
-from regard.data.records import Record
+from regard.data.records import Record, stream_texts
 from regard.errors import RegardError
 from regard.training.alignment import slipped_runs
 from regard.training.objectives import Objective
+from regard.training.objectives.base import VALIDATION_SHARE
 from regard.training.recipe import TRAINING_FILES, VALIDATION_FILES
 
-VALIDATION_SHARE, MOST_VALIDATION_EXAMPLES = 0.05, 1000
+MOST_VALIDATION_EXAMPLES = 1000
 MAX_LABELS = 100_000
 ALIGNED_AT_ONCE = 1 << 16
 _LINES_NAMED = 10
@@ -43,8 +44,9 @@ class Dropped:
 
 
 def _key(text: str) -> int:
-    """The same for texts that differ only in case, spaces and punctuation."""
-    return xxhash.xxh3_64_intdigest((_NOT_WORD.sub("", text.casefold()) or text).encode(errors="replace"))
+    """The same for texts that differ only in case, spaces, punctuation and how accents are stored."""
+    letters = _NOT_WORD.sub("", unicodedata.normalize("NFKC", text).casefold())
+    return xxhash.xxh3_64_intdigest((letters or text).encode(errors="replace"))
 
 
 class Split:
@@ -67,8 +69,8 @@ class Split:
             self.notes += blank.notes()
         else:
             self.held = [record for record in self._filled(self._paths) if self._keys(record)[0] <= self._held_below]
-        lines = (line for path in files.get("exclude", ()) for line in read_lines(path, recipe.encoding))
-        self._barred = {_key(cell) for line in lines for cell in {line, *line.split("\t")} if cell.strip()}
+        texts = (text for path in files.get("exclude", ()) for text in stream_texts(path, recipe.encoding))
+        self._barred = {_key(text) for text in texts if text.strip()}
         if not objective.is_running_text:
             self._barred.update(key for record in self.held for key in self._keys(record))
 

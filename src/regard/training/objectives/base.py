@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -11,12 +12,13 @@ from numpy.typing import NDArray
 from regard.data.records import Record
 from regard.errors import RegardError
 from regard.model import Model
-from regard.spec import Spec, Usage
+from regard.spec import Head, Spec, Usage
 from regard.tasks.runtime import Runtime
 from regard.training.corpus import Corpus, Example, Ids, Windows
 from regard.training.recipe import Recipe
 
-SAMPLES = 3
+SAMPLES, SAMPLE_TOKENS = 3, 48
+VALIDATION_SHARE = 0.05
 
 
 class Lesson(NamedTuple):
@@ -102,6 +104,11 @@ class Objective(abc.ABC):
                 f"Training for {self.recipe.task} needs a model that is {kind}, such as the preset {self.preset!r}. "
                 f"This one is {spec.kind}."
             )
+
+    def with_head(self, spec: Spec, kind: str, head: Head) -> Spec:
+        """Its own vocabulary head, or else this one in the place of any other output."""
+        self.require_kind(spec, kind)
+        return replace(spec, head=spec.head or head, classifier=None, projection=None)
 
 
 def spelt(runtime: Runtime, tokens: Ids | list[int]) -> str:

@@ -6,26 +6,34 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from regard.data.records import Column, Record, kind_of, stream_objects, stream_records
+from regard.data.headers import Column, folded
+from regard.data.objects import stream_objects
+from regard.data.records import Record, from_objects, kind_of, stream_records
+from regard.data.words import check_text
 from regard.errors import RegardError
 from regard.model import Model
 from regard.spec import Head, Spec, Usage
 from regard.tasks.chat import chat_prompt
 from regard.tasks.runtime import Runtime
 from regard.training.corpus import Example
-from regard.training.objectives.base import SAMPLES, Objective, Verdict, end_token, spelt
+from regard.training.objectives.base import SAMPLE_TOKENS, SAMPLES, Objective, Verdict, end_token, spelt
 
-SAMPLE_TOKENS = 48
 PLAIN_TEMPLATE = (  # for a model that has none. It needs no new control token
     "{% for message in messages %}{{ message.role + ':\n' + message.content }}"
     "{{ eos_token if message.role == 'assistant' else '\n\n' }}{% endfor %}"
     "{{ 'assistant:\n' if add_generation_prompt else '' }}"
 )
-_COLUMNS = (
-    Column("prompt", ("prompt", "instruction", "question", "user", "input")),
-    Column("reply", ("response", "reply", "answer", "completion", "assistant", "output")),
-)
-_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
+_PROMPT = Column("prompt", ("prompt", "instruction", "question", "user", "input"))
+_REPLY = Column("reply", ("response", "reply", "answer", "completion", "assistant", "output"))
+_SYSTEM = Column("system message", ("system", "system_prompt"), is_optional=True)
+_CONTEXT = Column("context", ("input", "context"), is_optional=True)  # as in Alpaca and Dolly
+_FORMS = (_SYSTEM, _PROMPT, _CONTEXT, _REPLY), (_PROMPT, _REPLY)
+_ROLES = {
+    **{role: role for role in ("system", "user", "assistant", "tool")},
+    "developer": "system",
+    "human": "user",
+    "gpt": "assistant",  # OpenAI's other name, and ShareGPT's
+}
 
 
 class Chat(Objective):
@@ -35,13 +43,13 @@ class Chat(Objective):
 
     def read(self, paths: Sequence[Path]) -> Iterator[Record]:
         path, recipe = paths[0], self.recipe
-        if kind_of(path) == "json" and not recipe.columns:
-            objects = stream_objects(path, recipe.encoding)
-            first = list(itertools.islice(objects, 1))
-            if first and first[0][1].keys() & {"messages", "conversations", "instruction"}:
-                return (Record(line, _messages(values, line, path)) for line, values in itertools.chain(first, objects))
-        pairs = stream_records(path, _COLUMNS, recipe.columns, recipe.encoding)
-        return (Record(line, tuple(zip(("user", "assistant"), texts, strict=True))) for line, texts in pairs)
+        if kind_of(path) != "json" or recipe.columns:
+            return map(_exchange, stream_records(path, _FORMS, recipe.columns, recipe.encoding))
+        objects = stream_objects(path, recipe.encoding)
+        first = list(itertools.islice(objects, 1))
+        if first and first[0][1].keys() & {"messages", "conversations"}:
+            return (Record(line, _messages(values, line, path)) for line, values in itertools.chain(first, objects))
+        return map(_exchange, from_objects(path, itertools.chain(first, objects), _FORMS))
 
     def texts(self, record: Record) -> Sequence[str]:
         return [content for role, content in record.values if content or role != "system"]
@@ -50,8 +58,7 @@ class Chat(Objective):
         return [" ".join(content for role, content in record.values if role == "user")]
 
     def spec_from(self, spec: Spec, labels: tuple[str, ...]) -> Spec:
-        self.require_kind(spec, "decoder-only")
-        return replace(spec, head=spec.head or Head(), classifier=None)
+        return self.with_head(spec, "decoder-only", Head())
 
     def usage_from(self, runtime: Runtime) -> Usage:
         if runtime.usage.chat_template:
@@ -98,25 +105,24 @@ def _reply(runtime: Runtime, prompt: list[int], messages: list[dict[str, str]]) 
     return reply[: ends[0] + 1] if ends else [*reply, end_token(runtime)]
 
 
+def _exchange(record: Record) -> Record:
+    line, values = record
+    system, prompt, context, reply = values if len(values) == 4 else ("", values[0], "", values[1])
+    turns = ("system", system), ("user", "\n\n".join(filter(None, (prompt, context)))), ("assistant", reply)
+    return Record(line, turns if system else turns[1:])
+
+
 def _messages(values: dict[str, Any], line: int, path: Path) -> tuple[tuple[str, str], ...]:
-    """From OpenAI's layout, ShareGPT's or Alpaca's."""
-    turns: list[tuple[Any, Any]] = []
-    if isinstance(listed := values.get("messages", values.get("conversations")), list):
-        for message in (message if isinstance(message, dict) else {} for message in listed):
-            turns.append((message.get("role", message.get("from")), message.get("content", message.get("value"))))
-    elif "instruction" in values:
-        asked = "\n\n".join(str(values[key]) for key in ("instruction", "input", "context") if values.get(key))
-        reply = next((values[key] for key in _COLUMNS[1].names if key in values), None)
-        turns = [
-            *([("system", values["system"])] if values.get("system") else []),
-            ("user", asked),
-            ("assistant", reply),
-        ]
-    if all(isinstance(part, str) for turn in turns for part in turn):
-        turns = [(_ROLES.get(role.lower(), role.lower()), content) for role, content in turns]
-        if any(role == "assistant" for role, _ in turns[1:]):
-            return tuple(turns)
-    raise RegardError(
-        f'Line {line} of {path} is not a conversation with a reply. It needs "messages", each with a "role" and a '
-        '"content" that are text, and one after the first from "assistant".'
-    )
+    """From OpenAI's layout or ShareGPT's."""
+    listed, turns, place = values.get("messages", values.get("conversations")), [], f"Line {line} of {path}"
+    for number, message in enumerate(listed if isinstance(listed, list) else (), 1):
+        fields = {folded(key): value for key, value in message.items()} if isinstance(message, dict) else {}
+        role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
+        if not (isinstance(role, str) and isinstance(content, str)):
+            raise RegardError(f'{place} needs a "role" and a "content" that are text in its message {number}.')
+        if folded(role) not in _ROLES:
+            raise RegardError(f"{place} has the role {role[:60]!r}. The roles are: {', '.join(_ROLES)}.")
+        turns.append((_ROLES[folded(role)], check_text(content, place)))
+    if not any(role == "assistant" for role, _ in turns[1:]):
+        raise RegardError(f'{place} needs "messages", with one after the first from "assistant".')
+    return tuple(turns)

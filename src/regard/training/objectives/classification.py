@@ -1,13 +1,12 @@
 """A label for each text."""
 
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from regard.data.labelled import LABELLED_TEXT
+from regard.data.labelled import LABELLED_TEXT, meaning_of
 from regard.data.records import Record, stream_records
 from regard.errors import RegardError
 from regard.model import Model
@@ -21,7 +20,7 @@ class Classification(Objective):
     preset, frame = "tiny-encoder", "<s> $A </s>"
 
     def read(self, paths: Sequence[Path]) -> Iterator[Record]:
-        return stream_records(paths[0], LABELLED_TEXT, self.recipe.columns, self.recipe.encoding)
+        return stream_records(paths[0], [LABELLED_TEXT], self.recipe.columns, self.recipe.encoding)
 
     def texts(self, record: Record) -> Sequence[str]:
         return record.values[:1]
@@ -30,9 +29,7 @@ class Classification(Objective):
         return str(record.values[1])
 
     def meaning(self, label: str) -> str:
-        """The case of a single letter may be the very thing to learn."""
-        word = unicodedata.normalize("NFKC", label).strip().removesuffix(".")
-        return word.casefold() if len(word) > 1 else label
+        return meaning_of(label)
 
     def spec_from(self, spec: Spec, labels: tuple[str, ...]) -> Spec:
         return with_classifier(spec, labels)

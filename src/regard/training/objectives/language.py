@@ -8,18 +8,27 @@ import numpy as np
 
 from regard.data.batches import batches
 from regard.data.files import read_lines
-from regard.data.records import Column, Record, kind_of, stream_records
+from regard.data.headers import Column
+from regard.data.records import Record, kind_of, stream_records
 from regard.errors import RegardError
 from regard.model import Model
 from regard.spec import Head, Spec, Usage
 from regard.tasks.runtime import Runtime
 from regard.training.corpus import Corpus, Example, Windows, read_tokens
-from regard.training.objectives.base import SAMPLES, Lesson, Objective, Verdict, end_token, spelt
+from regard.training.objectives.base import (
+    SAMPLE_TOKENS,
+    SAMPLES,
+    VALIDATION_SHARE,
+    Lesson,
+    Objective,
+    Verdict,
+    end_token,
+    spelt,
+)
 
 TOKENISED_TOGETHER = 1 << 12  # characters
-VALIDATION_SHARE, MOST_VALIDATION_TOKENS = 0.05, 1 << 16
+MOST_VALIDATION_TOKENS = 1 << 16
 MASKED, RANDOM_BELOW, KEPT_BELOW = 0.15, 0.2, 0.1  # BERT's: of the chosen, a tenth stay, a tenth turn random
-SAMPLE_TOKENS = 48
 _TEXT = Column("text", ("text", "content", "document", "body", "sentence"))
 
 
@@ -34,7 +43,7 @@ class _Language(Objective):
             return (
                 Record(line, (text + "\n", False)) for line, text in enumerate(read_lines(paths[0], recipe.encoding), 1)
             )
-        documents = stream_records(paths[0], [_TEXT], recipe.columns, recipe.encoding)
+        documents = stream_records(paths[0], [[_TEXT]], recipe.columns, recipe.encoding)
         return (Record(line, (text, True)) for line, (text,) in documents if text)
 
     def texts(self, record: Record) -> Sequence[str]:
@@ -62,8 +71,7 @@ class CausalLanguage(_Language):
     preset, frame = "tiny-decoder", "$A"
 
     def spec_from(self, spec: Spec, labels: tuple[str, ...]) -> Spec:
-        self.require_kind(spec, "decoder-only")
-        return replace(spec, head=spec.head or Head(), classifier=None)
+        return self.with_head(spec, "decoder-only", Head())
 
     def usage_from(self, runtime: Runtime) -> Usage:
         """A new model has never read a start token, so with no prompt it goes on from a line break."""
@@ -84,8 +92,7 @@ class MaskedLanguage(_Language):
     preset, frame = "tiny-encoder", "<s> $A </s>"
 
     def spec_from(self, spec: Spec, labels: tuple[str, ...]) -> Spec:
-        self.require_kind(spec, "encoder-only")
-        return replace(spec, head=spec.head or Head(bias=True, transform="gelu"), classifier=None)
+        return self.with_head(spec, "encoder-only", Head(bias=True, transform="gelu"))
 
     def corpora(self, runtime: Runtime, training: Path, validation: Path) -> tuple[Corpus | Windows, Corpus | Windows]:
         _mask_token(runtime)
@@ -114,8 +121,6 @@ class MaskedLanguage(_Language):
 
 
 def _mask_token(runtime: Runtime) -> int:
-    controls = runtime.tokenizer.control_tokens
-    for name in (dict(runtime.usage.template_tokens).get("mask_token"), "<mask>", "[MASK]"):
-        if name in controls:
-            return int(controls[name])
-    raise RegardError("The base model's tokenizer has no mask token, so it cannot be trained for mlm.")
+    if runtime.mask_token is None:
+        raise RegardError("The base model's tokenizer has no mask token, so it cannot be trained for mlm.")
+    return runtime.mask_token

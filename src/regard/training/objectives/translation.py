@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from regard.data.files import stream_parallel
-from regard.data.records import Column, Record, stream_records
+from regard.data.headers import Column
+from regard.data.records import Record, stream_records
 from regard.errors import RegardError
 from regard.model import Model
 from regard.spec import Decoding, Head, Spec, Task, Usage
@@ -30,18 +31,14 @@ class Translation(Objective):
         if len(paths) == 2:
             pairs = enumerate(stream_parallel(paths[0], paths[1], recipe.encoding), 1)
             return (Record(line, (source.strip(), target.strip())) for line, (source, target) in pairs)
-        columns = [
-            Column(role, (*filter(None, [language and language.lower()]), *names))
-            for role, language, names in (
-                ("source", recipe.source_language, _SOURCE_NAMES),
-                ("target", recipe.target_language, _TARGET_NAMES),
-            )
-        ]
-        return stream_records(paths[0], columns, recipe.columns, recipe.encoding)
+        form = (
+            Column("source", _SOURCE_NAMES, language=recipe.source_language),
+            Column("target", _TARGET_NAMES, language=recipe.target_language),
+        )
+        return stream_records(paths[0], [form], recipe.columns, recipe.encoding)
 
     def spec_from(self, spec: Spec, labels: tuple[str, ...]) -> Spec:
-        self.require_kind(spec, "encoder-decoder")
-        return replace(spec, head=spec.head or Head(), classifier=None)
+        return self.with_head(spec, "encoder-decoder", Head())
 
     def usage_from(self, runtime: Runtime) -> Usage:
         """The model then has this one pair. Where the base has it too, its prefix and settings are kept."""

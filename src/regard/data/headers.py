@@ -1,0 +1,125 @@
+"""Tells from a table's header, or from the keys of an object, where the wanted columns are."""
+
+import functools
+import re
+import sys
+import unicodedata
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from regard.errors import RegardError
+
+TITLE_ROWS = 20  # that may come before a header
+ABSENT = sys.maxsize
+
+_WORD = re.compile(r'(?:[^\W_]|")+')  # a quotation mark shows that the row was not split as it was written
+_HEADING = re.compile(r"[\w#()-]*(?: [\w#()-]+){0,2}")  # a few words, and no sentence
+_LANGUAGE_NAMES = {  # a header may also give any other language by its code
+    "ar": ("ara", "arabic", "العربية"),
+    "cs": ("ces", "czech", "čeština"),
+    "de": ("deu", "german", "deutsch"),
+    "en": ("eng", "english", "englisch"),
+    "es": ("spa", "spanish", "español"),
+    "fr": ("fra", "french", "français"),
+    "it": ("ita", "italian", "italiano"),
+    "ja": ("jpn", "japanese", "日本語"),
+    "ko": ("kor", "korean", "한국어"),
+    "nl": ("nld", "dutch", "nederlands"),
+    "pl": ("pol", "polish", "polski"),
+    "pt": ("por", "portuguese", "português"),
+    "ro": ("ron", "romanian", "română"),
+    "ru": ("rus", "russian", "русский"),
+    "sv": ("swe", "swedish", "svenska"),
+    "tr": ("tur", "turkish", "türkçe"),
+    "uk": ("ukr", "ukrainian", "українська"),
+    "zh": ("zho", "chinese", "中文"),
+}
+_LANGUAGES = {name: code for code, names in _LANGUAGE_NAMES.items() for name in (code, *names)}
+
+
+class Column(NamedTuple):
+    role: str
+    names: tuple[str, ...]  # by which it is known, the likeliest first
+    holds: Literal["text", "texts", "label", "number"] = "text"  # for "texts", JSON may give a list
+    language: str | None = None  # of its texts, by which it is known too
+    is_optional: bool = False  # if it is absent, its place is ABSENT and its values are empty
+    is_chosen: bool = False  # whether the user gave the name, so that nothing is to be guessed
+
+
+def _words(name: str) -> list[str]:
+    return _WORD.findall(unicodedata.normalize("NFKC", name).casefold())
+
+
+@functools.lru_cache(256)  # each line of JSON has the same keys
+def folded(name: str) -> str:
+    """The same for `File Name` and `file_name`."""
+    return "".join(_words(name)) or name.strip()
+
+
+def are_headings(cells: Sequence[str]) -> bool:
+    return all(map(_HEADING.fullmatch, cells))
+
+
+def are_languages(cells: Sequence[str]) -> bool:
+    return len(cells) > 1 and are_headings(cells) and all(map(_language, cells))
+
+
+def places_by_name(cells: Sequence[str], columns: Sequence[Column]) -> list[int] | None:
+    """Where each column is, if each has one of its names in a cell."""
+    names = list(map(folded, cells))
+    found = [next((names.index(name) for name in _names(column) if name in names), None) for column in columns]
+    return _distinct(
+        [ABSENT if at is None and each.is_optional else at for at, each in zip(found, columns, strict=True)]
+    )
+
+
+def places_by_word(cells: Sequence[str], columns: Sequence[Column]) -> list[int] | None:
+    """The same for headings such as `Source term` or `en-US`, if each column's name is a word of exactly one."""
+    matches = [_mentions(cells, column) for column in columns]
+    return _distinct([each[0] if len(each) == 1 else None for each in matches])
+
+
+def places_by_language(cells: Sequence[str], columns: Sequence[Column], name: object) -> list[int] | None:
+    """If the cells name languages, a column whose language is not given takes the one that is left."""
+    named = [at for at, cell in enumerate(cells) if are_headings([cell]) and _language(cell)]
+    if len(named) < 2 or len(columns) != 2 or any(column.holds != "text" for column in columns):
+        return None
+    own = [[at for at in named if _language(cells[at]) == _language(column.language or "")] for column in columns]
+    left = [at for at in named if not any(at in places for places in own)]
+    if len(left) == sum(not column.language for column in columns):
+        own = [places if column.language else [left.pop(0)] for places, column in zip(own, columns, strict=True)]
+    if found := _distinct([each[0] if len(each) == 1 else None for each in own]):
+        return found
+    wanted = " and ".join(f"the {each.role}" + f" ({each.language})" * bool(each.language) for each in columns)
+    raise RegardError(
+        f"{name} has the languages {', '.join(cells[at] for at in named)[:200]}, which leaves open where {wanted} "
+        f"are. Check the languages, or name the columns {' and '.join(column.names[0] for column in columns)}."
+    )
+
+
+def may_be_header(cells: Sequence[str], columns: Sequence[Column]) -> bool:
+    """Whether a row that does not name all of the columns still names one."""
+    return are_headings(cells) and any(_mentions(cells, column) for column in columns)
+
+
+def _names(column: Column) -> list[str]:
+    spoken = [column.language] if column.language else []
+    if code := _language(column.language or ""):
+        spoken += [code, *_LANGUAGE_NAMES[code]]
+    return [folded(name) for name in (*spoken, *column.names)]
+
+
+def _mentions(cells: Sequence[str], column: Column) -> list[int]:
+    names, headings = set(_names(column)), {at: _words(cell) for at, cell in enumerate(cells) if are_headings([cell])}
+    return [at for at, words in headings.items() if names.intersection(words) and "id" not in words[1:]]
+
+
+def _language(heading: str) -> str | None:
+    """As in `de`, `de_DE`, `German` or `German (formal)`."""
+    first, *_ = _words(re.split(r"[-_(]", heading)[0].replace(" ", "")) or [""]
+    return _LANGUAGES.get(first)
+
+
+def _distinct(places: Sequence[int | None]) -> list[int] | None:
+    found = [place for place in places if place is not None]
+    return found if len(set(found) - {ABSENT}) == len(places) - found.count(ABSENT) else None
