@@ -176,6 +176,22 @@ def test_bad_input_leaves_an_existing_output_alone(command, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
+def test_a_folder_keeps_its_shape_and_a_bad_file_costs_no_other(command, tmp_path):
+    files = {"a.jsonl": "{", "b/c.md": "# The house\n", "b/d.csv": "text\nThe dog\n", "e.TXT": "The dog.", "f.png": ""}
+    for name, text in files.items():
+        (tmp_path / "en" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "en" / name).write_text(text)
+    assert "3 (en/a.jsonl, en/b/d.csv, en/f.png)" in command("en", "-o", "de").stderr
+    with pytest.raises(RegardError, match="1 file was refused"):
+        command("en", "-o", "de", "--column", "text")
+    written = {path.relative_to(tmp_path / "de").as_posix(): path for path in (tmp_path / "de").rglob("*.*")}
+    texts = {name: path.read_text() for name, path in written.items()}
+    assert texts == {"b/c.md": "# Das Haus\n", "b/d.csv": "text\nDer Hund\n", "e.TXT": "Der Hund."}
+    for output, message in (([], "-o FOLDER"), (["-o", "en/de"], "holds the other"), (["-o", "."], "holds the other")):
+        with pytest.raises(RegardError, match=message):
+            command("en", *output)
+
+
 def test_one_file_cannot_play_two_parts(command):
     with pytest.raises(RegardError, match="both as the input and as --review"):
         command("a.txt", "--review", "./a.txt")

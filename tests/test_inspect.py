@@ -159,6 +159,17 @@ def test_patching_matches_a_hook_in_transformers(saved, loaded):
     assert model.inspect(IDS, patch=[silence]).logprob == model.inspect(IDS, off=[(0, 2)]).logprob
 
 
+@torch.no_grad()
+def test_text_is_generated_with_the_heads_off(saved, loaded):
+    model, cut = loaded("llama"), regard.load(saved("llama")[1])
+    for block in cut.module.decoder.blocks:
+        block.mixer.out.weight.unflatten(1, (4, -1))[:, :2] = 0
+    before = model.generate(TEXT, max_tokens=8).text
+    report = model.inspect(TEXT, off=["0.0", "0.1", "1.0", "1.1"], max_tokens=8, diagnose=False)
+    assert report.output == cut.generate(TEXT, max_tokens=8).text != before
+    assert model.inspect(TEXT, max_tokens=8, diagnose=False).output == before
+
+
 def test_changes_do_not_reach_other_threads(loaded):
     model, results = loaded("gpt2"), []
     expected = model.generate(TEXT, max_tokens=20, logprobs=True)

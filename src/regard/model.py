@@ -113,8 +113,9 @@ class Model(Tasks):
         With no `target`, an encoder-decoder writes one. A decoder continues the text if given decoding options.
         """
         probe = Probe(self.runtime, text)
-        subject = Reader(probe.runtime, languages, options).subject(text, target)
-        return inspect(probe, subject, probe.changes(off, patch), keep, diagnose)
+        changes = probe.changes(off, patch)
+        subject = Reader(probe.without(changes.off), languages, options).subject(text, target)
+        return inspect(probe, subject, changes, keep, diagnose)
 
     def diagnose(self, texts: Any, targets: Any = None, *, languages: Languages | None = None) -> Diagnosis:
         """Findings over any number of texts, in constant memory."""

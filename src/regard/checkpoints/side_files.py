@@ -27,6 +27,8 @@ def side_files(family: Family, config: Settings, spec: Spec, usage: Usage, token
         files["generation_config.json"] = tokens | _generation(decoding, spec)
     if tasks := _tasks(spec, usage):
         files["config.json"]["task_specific_params"] = tasks
+        if limit := usage.tasks[0].max_source:
+            files["config.json"]["n_positions"] = limit
     if usage.pooling != Pooling() and not spec.inputs:
         files |= _pooling(usage.pooling, spec.width)
     controls = {}

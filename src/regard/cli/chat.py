@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-import regard
 from regard.cli import arguments
 from regard.cli.generate import print_stream
+from regard.cli.loading import load
 from regard.cli.terminal import as_json, note
 from regard.errors import RegardError
 
@@ -37,10 +37,8 @@ def chat(
     """Talk with a model. Each line is a turn, /clear starts afresh, and Ctrl-D leaves."""
     options: Options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
     options |= {"min_p": min_p, "seed": seed, "repetition_penalty": repetition_penalty, "speculate": speculate}
-    loaded, opening = (
-        regard.load(model, precision, device, threads),
-        [{"role": "system", "content": system}] if system else [],
-    )
+    loaded = load(model, precision, device, threads)
+    opening = [{"role": "system", "content": system}] if system else []
     loaded.runtime.require("chat")
     loaded.usage.decoding.override(options)  # a bad option is reported before anything has been typed
     messages = opening

@@ -7,9 +7,9 @@ from typing import Annotated
 
 from typer import Option
 
-import regard
 from regard.cli import arguments
 from regard.cli.inputs import Refusals, lines_or_images
+from regard.cli.loading import import_model, load
 from regard.cli.terminal import as_json, track
 from regard.errors import RegardError
 
@@ -35,12 +35,13 @@ def classify(
     json: arguments.Json = False,
 ) -> None:
     """Label each line, each pair of texts or each image."""
+    import_model()
     from regard.tasks import classify
 
     if labels and len(labels) == 1:
         labels = [label.strip() for label in labels[0].split(",") if label.strip()]
     choices, refusals = classify.Choices.of(labels, template, multiple), Refusals()
-    runtime = regard.load(model, precision, device, threads).runtime
+    runtime = load(model, precision, device, threads).runtime
     runtime.require("classify")
     inputs = lines_or_images(runtime, files, encoding)
     items, again = itertools.tee(_pairs(inputs.items) if pairs else inputs.items)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-import regard
 from regard.cli import arguments
 from regard.cli.inputs import Refusals, lines_or_images
+from regard.cli.loading import import_model, load
 from regard.cli.terminal import as_json, track
 from regard.data.files import replacing
 from regard.errors import RegardError
@@ -34,10 +34,11 @@ def embed(
         raise RegardError("Say where the vectors go: -o FILE.npy, or --json for standard output.")
     if output and output.is_file() and any(file.is_file() and file.samefile(output) for file in files or ()):
         raise RegardError(f"{output} is given both as an input and as --output. Name another file for the vectors.")
+    import_model()
     from regard.engine.processes import sharing
     from regard.tasks.embed import embed_each
 
-    runtime, refusals = regard.load(model, precision, device, threads).runtime, Refusals()
+    runtime, refusals = load(model, precision, device, threads).runtime, Refusals()
     runtime.require("embed")
     with sharing(lambda items: embed_each(runtime, items, truncate)) as work:
         if work is None:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-import regard
 from regard.cli import arguments
 from regard.cli.inputs import Refusals
+from regard.cli.loading import import_model, load
 from regard.cli.terminal import as_json, show, track
 from regard.data import labelled
 from regard.data.files import open_text, read_parallel
@@ -48,6 +48,7 @@ def translation(
     json: arguments.Json = False,
 ) -> None:
     """BLEU and chrF, through sacreBLEU."""
+    import_model()
     from regard.tasks.evaluate import evaluate_translation
 
     sides = read_parallel(texts, references, encoding)
@@ -73,6 +74,7 @@ def perplexity(
     json: arguments.Json = False,
 ) -> None:
     """Perplexity for each token, in windows that do not overlap."""
+    import_model()
     from regard.tasks.evaluate import evaluate_perplexity
 
     with open_text(data, encoding) as file:
@@ -92,6 +94,7 @@ def similarity(
     json: arguments.Json = False,
 ) -> None:
     """Spearman's correlation between the cosines of embeddings and the given scores."""
+    import_model()
     from regard.tasks.evaluate import evaluate_similarity
 
     pairs = read_pairs(data, encoding)
@@ -113,6 +116,7 @@ def classification(
     json: arguments.Json = False,
 ) -> None:
     """Accuracy and F1."""
+    import_model()
     from regard.tasks.evaluate_answers import evaluate_classification
 
     examples: list[tuple[Any, str]]
@@ -141,6 +145,7 @@ def tagging(
     json: arguments.Json = False,
 ) -> None:
     """F1, precision and recall of whole spans."""
+    import_model()
     from regard.tasks.evaluate_answers import evaluate_tagging
 
     sentences = labelled.tagged_sentences(data, encoding)
@@ -162,6 +167,7 @@ def summarization(
     json: arguments.Json = False,
 ) -> None:
     """ROUGE-1, ROUGE-2 and ROUGE-L."""
+    import_model()
     from regard.tasks.evaluate_answers import evaluate_summarization
 
     texts, references = zip(
@@ -188,6 +194,7 @@ def transcription(
     json: arguments.Json = False,
 ) -> None:
     """The word error rate, ignoring case and punctuation."""
+    import_model()
     from regard.tasks.evaluate_answers import evaluate_transcription
 
     examples = list(labelled.described_files(data, columns, encoding))
@@ -215,7 +222,7 @@ def _report(
         return {"precision": name, **evaluation.metrics, **speed}
 
     def scored(name: arguments.PrecisionName | None) -> tuple["Evaluation", arguments.PrecisionName]:
-        loaded = regard.load(model, name, device, threads)
+        loaded = load(model, name, device, threads)
         return run(loaded.runtime), loaded.precision
 
     result, precision = scored(precision or ("int8" if compare else None))

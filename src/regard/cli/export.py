@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from regard.cli import arguments
+from regard.cli.loading import import_model
 from regard.cli.terminal import as_json, note
 
 
@@ -15,6 +16,7 @@ def export(
     json: arguments.Json = False,
 ) -> None:
     """Write a model as a folder that transformers loads, and that gives the same outputs there."""
+    import_model()
     from regard.checkpoints import export
     from regard.checkpoints.load import read_checkpoint
 

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-import regard
 from regard.cli import arguments
+from regard.cli.loading import load
 from regard.cli.terminal import as_json, note
 from regard.data.files import open_text
 
@@ -63,7 +63,7 @@ def generate(
         "logprobs": logprobs,
         "speculate": speculate,
     }
-    loaded = regard.load(model, precision, device, threads)
+    loaded = load(model, precision, device, threads)
     if prompt is None:
         with open_text(None) as text:
             prompt = text.read().removesuffix("\n")

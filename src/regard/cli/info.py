@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument
 
 from regard.cli import arguments
+from regard.cli.loading import import_model
 from regard.cli.terminal import as_json, show
 
 
@@ -15,6 +16,7 @@ def info(
     json: arguments.Json = False,
 ) -> None:
     """Show a model's shapes and costs, without loading its weights, and the kernels that this machine uses."""
+    import_model()
     from regard.checkpoints.load import read_spec
     from regard.kernels.cpu import isa, objects, team
     from regard.spec import PRESETS, preset

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-import regard
 from regard.cli import arguments
 from regard.cli.inputs import lines_or_images
+from regard.cli.loading import import_model, load
 from regard.cli.terminal import note, show, track
 from regard.data.files import open_text, read_lines
 from regard.data.folders import is_image_name
@@ -20,8 +20,10 @@ from regard.inspect.metrics import is_run
 if TYPE_CHECKING:
     from regard.inspect.diagnosis import Diagnosis
     from regard.inspect.findings import Finding
+    from regard.inspect.report import Report
 
-RANKED = 10  # heads that are printed. JSON and the page have them all
+SHOWN = 5  # tokens, or heads at each end of the ranking. JSON and the page have them all
+SURE = 0.9  # a token that is likelier is not listed
 
 
 def inspect(
@@ -70,19 +72,20 @@ def inspect(
         check_ending(path, (".html", ".json") + (() if is_training or data else (".npz", ".png", ".svg")))
 
     save: Callable[[Path], None]
-    diagnosis, links = None, None
+    diagnosis, links, seen = None, None, None
     if is_training:
         from regard.inspect.health import inspect_run
 
         run = inspect_run(model)
         result, findings, save = run.as_dict(), run.findings, run.save
     else:
+        import_model()
         from regard.inspect import alignment, report
         from regard.inspect.diagnosis import diagnose
         from regard.inspect.examples import Reader, corpus_for
         from regard.inspect.probe import Probe
 
-        runtime = regard.load(model, precision, device, threads).runtime
+        runtime = load(model, precision, device, threads).runtime
         name = Path(model).resolve().name if os.path.isdir(model) else model
         languages = (source_language, target_language) if source_language or target_language else None
         if data:
@@ -99,8 +102,10 @@ def inspect(
                     text = given.read().removesuffix("\n")
             is_file = runtime.spec.inputs and (not runtime.reads_text or is_image_name(Path(text)))
             item: Any = Path(text) if is_file else text
-            probe, reader = Probe(runtime, item), Reader(runtime, languages, {"max_tokens": max_tokens, "beams": beams})
-            seen = report.inspect(probe, reader.subject(item, target), probe.changes(off or ()), rank=rank, name=name)
+            probe = Probe(runtime, item)
+            changes = probe.changes(off or ())
+            reader = Reader(probe.without(changes.off), languages, {"max_tokens": max_tokens, "beams": beams})
+            seen = report.inspect(probe, reader.subject(item, target), changes, rank=rank, name=name)
             seen.check_figure(kind, layer, head)
             result, findings, diagnosis = seen.as_dict(), seen.findings, seen.diagnosis
             save = functools.partial(seen.save, kind=kind, layer=layer, head=head, words=words)
@@ -112,9 +117,12 @@ def inspect(
     if json:
         print(to_json(result))
         return
-    _print(result["facts"], findings, diagnosis)
+    show(result["facts"])
+    if seen:
+        _print_answer(seen)
     if links:
-        print("", links.translation, *(f"  {link}" for link in links.links), sep="\n")
+        print("\nEach word, and the one that it comes from:", *(f"  {link}" for link in links.links), sep="\n")
+    _print_findings(findings, diagnosis)
 
 
 def _refuse(options: Mapping[str, object], reason: str) -> None:
@@ -123,10 +131,24 @@ def _refuse(options: Mapping[str, object], reason: str) -> None:
             raise RegardError(f"{name} {reason}.")
 
 
-def _print(facts: dict[str, str], findings: list["Finding"], diagnosis: "Diagnosis | None") -> None:
-    show(facts)
+def _print_answer(report: "Report") -> None:
+    if report.output:
+        show({"output": report.output.strip().replace("\n", "\\n")})
+    show({"log-probability": report.logprob} if report.choices else report.labels)
+    scored = [(each.probability or 0.0, at, each.token) for at, each in enumerate(report.choices) if each.token]
+    if doubted := [each for each in sorted(scored)[:SHOWN] if each[0] < SURE]:
+        print("\nThe least likely tokens, and their rivals:")
+    for probability, at, token in sorted(doubted, key=lambda each: each[1]):
+        rivals = [f"{label!r} {share:.1%}" for label, share in report.choices[at].alternatives if label != token.label]
+        print(f"  {f'{token.label!r} {probability:.1%}':<26}{', '.join(rivals[:3])}")
+
+
+def _print_findings(findings: list["Finding"], diagnosis: "Diagnosis | None") -> None:
     is_sound = all(finding.severity == "note" for finding in findings)
-    print("", *["Nothing was found wrong."] * is_sound, *findings, sep="\n")
+    print("", *["No fault was found in the model."] * is_sound, *findings, sep="\n")
     if diagnosis and diagnosis.ranking:
         print(f"\nThe heads that are missed most, by the {diagnosis.effect}:")
-        show({str(head): effect for head, effect in diagnosis.ranking[:RANKED]}, indent=2)
+        show({str(head): effect for head, effect in diagnosis.ranking[:SHOWN]}, indent=2)
+        if harmful := {str(head): effect for head, effect in diagnosis.ranking[::-1][:SHOWN] if effect < 0}:
+            print("The heads that it does better without:")
+            show(harmful, indent=2)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-import regard
 from regard.cli import arguments
+from regard.cli.loading import load
 from regard.cli.terminal import as_json, line_count, note, track
 from regard.data.files import open_text, read_lines
 
@@ -25,7 +25,7 @@ def summarize(
     json: arguments.Json = False,
 ) -> None:
     """Summarise a text. One that is longer than the model reads is covered in parts."""
-    file, loaded = arguments.input_path(file), regard.load(model, precision, device, threads)
+    file, loaded = arguments.input_path(file), load(model, precision, device, threads)
     loaded.runtime.require("summarize")
     if lines:
         texts, total = read_lines(file, encoding), line_count(file, encoding)

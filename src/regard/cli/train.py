@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import tempfile
 import types
 import typing
 from pathlib import Path
@@ -10,15 +11,20 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from regard.cli import arguments
+from regard.cli.loading import import_model
 from regard.cli.terminal import as_json
 from regard.training.recipe import Recipe, TaskName
 
 _SHORT_FLAGS = {"source_language": "--from", "target_language": "--to"}
 
 
-def train(task: TaskName | None, recipe: Path | None, json: bool, **settings: Any) -> None:
+def train(task: TaskName | None, recipe: Path | None, check: bool, json: bool, **settings: Any) -> None:
     """Train a model from plain files, or resume the run that is in --out."""
+    if check:
+        _check(recipe, {"task": task, **settings}, json)
+        return
     given = Recipe.of(recipe, {"task": task, **settings})
+    import_model()
     from regard.training.trainer import run
 
     progress = run(given)
@@ -26,6 +32,16 @@ def train(task: TaskName | None, recipe: Path | None, json: bool, **settings: An
         *metric, loss = progress.best
         facts = {"steps": progress.step, "best_step": progress.best_step, "seconds": progress.seconds}
         print(as_json({"out": given.out, **facts, "validation_loss": -loss, "metric": next(iter(metric), None)}))
+
+
+def _check(recipe: Path | None, settings: dict[str, Any], json: bool) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        given = Recipe.of(recipe, settings | {"out": folder})
+        import_model()
+        from regard.training.prepare import prepare
+
+        notes = prepare(given, Path(folder)).notes
+    print(as_json({"notes": notes}) if json else "\n".join(notes))
 
 
 def _flag(field: "dataclasses.Field[Any]", hint: Any) -> inspect.Parameter:
@@ -47,6 +63,7 @@ train.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         _parameter("task", Annotated[TaskName | None, Argument(help="May be left to the recipe.")]),
         _parameter("recipe", Annotated[Path | None, Option(help="A TOML file of these settings. Flags outrank it.")]),
         *(_flag(field, _HINTS[field.name]) for field in dataclasses.fields(Recipe) if field.metadata),
+        _parameter("check", Annotated[bool, Option("--check", help="Only say what is found in the data.")], False),
         _parameter("json", arguments.Json, False),
     ]
 )

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-import regard
 from regard.cli import arguments
 from regard.cli.inputs import Refusals
+from regard.cli.loading import import_model, load
 from regard.cli.terminal import as_json, note, track
 from regard.errors import RegardError
 
@@ -37,9 +37,10 @@ def transcribe(
     json: arguments.Json = False,
 ) -> None:
     """Write down the speech in recordings of any length, a line for about every half minute."""
+    import_model()
     from regard.tasks.transcribe import Transcriber
 
-    runtime, refusals = regard.load(model, precision, device, threads).runtime, Refusals()
+    runtime, refusals = load(model, precision, device, threads).runtime, Refusals()
     transcriber = Transcriber(runtime, language, translate, {"beams": beams})
     with contextlib.ExitStack() as stack:
         names = files or [Path("-")]

@@ -3,17 +3,19 @@
 import contextlib
 import shutil
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-from typer import Option
+from typer import Argument, Option
 
-import regard
 from regard.cli import arguments
+from regard.cli.inputs import Refusals
+from regard.cli.loading import import_model, load
+from regard.cli.review import Review
 from regard.cli.terminal import as_json, line_count, note, track, writing
 from regard.data.files import read_ended_lines, replacing
+from regard.data.folders import files_in
 from regard.documents.formats import Format, check_format, format_of
 from regard.documents.glossary_file import read_glossary
 from regard.errors import RegardError
@@ -21,16 +23,27 @@ from regard.errors import RegardError
 if TYPE_CHECKING:
     from regard.tasks.journal import Journal
     from regard.tasks.translate import Translator
-    from regard.tasks.translation import Doubt, Translation
+
+NAMED = 5  # of the files in a folder that are left out
+
+
+class _Document(NamedTuple):
+    path: Path | None
+    output: Path | None
+    format: Format
+    column: str | None
 
 
 def translate(
     model: arguments.ModelName,
-    file: arguments.InputFile = None,
+    file: Annotated[
+        Path | None,
+        Argument(metavar="[FILE | FOLDER]", readable=False, help="Perhaps gzipped. By default, standard input."),
+    ] = None,
     source: arguments.Source = None,
     target: arguments.Target = None,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="By default, standard output. An interrupted run to a file resumes.")
+        Path | None, Option("--output", "-o", help="A file or folder, with which an interrupted run resumes.")
     ] = None,
     format: Annotated[Format | None, Option(help="By default, as the file's name says, or text.")] = None,
     column: Annotated[str | None, Option(help="The column of a CSV, TSV or JSON Lines file to translate.")] = None,
@@ -49,33 +62,69 @@ def translate(
 ) -> None:
     """Translate text, Markdown, HTML, subtitles or a column of a table, and leave all else as it is."""
     file = arguments.input_path(file)
-    format = format or ("text" if bare else format_of(file))
-    check_format(format, column)
     _check_distinct({"the input": file, "--glossary": glossary, "--review": review, "--output": output})
-    from regard.tasks.review import write_review
-    from regard.tasks.translate import Translator, translation_task
+    format = format or ("text" if bare else None)
+    if is_folder := bool(file and file.is_dir()):
+        assert file
+        documents = _documents_in(file, output, format, column, json or bare)
+    else:
+        documents = [_Document(file, output, format or format_of(file), column)]
+    for document in documents:
+        check_format(document.format, document.column)
+    import_model()
+    from regard.tasks.languages import translation_task
+    from regard.tasks.translate import Translator
 
-    runtime = regard.load(model, precision, device, threads).runtime
+    runtime = load(model, precision, device, threads).runtime
     task = translation_task(runtime, source, target)
     terms = read_glossary(glossary, task.source, task.target) if glossary else None
     translator = Translator(runtime, source, target, {"beams": beams, "max_tokens": max_tokens}, terms, bare)
-    flags, doubts = Counter[str](), list["Doubt"]()
-    with contextlib.ExitStack() as stack:
-        if not stack.enter_context(translator.across_processes()):
+    doubts, refusals = Review(review, is_folder), Refusals()
+    with translator.across_processes() as leads:
+        if not leads:
             return
-        write_doubts = stack.enter_context(writing(review))
-        write, journal = stack.enter_context(_resumable(output, translator))
-        lines = read_ended_lines(file, encoding, with_bom=format == "csv")  # by which Excel knows UTF-8
-        items = translator.lines(lines, format, column, journal)
-        for _ in track(_written(items, write, json, flags, doubts if review else None), line_count(file, encoding)):
-            pass
-        if review:
-            write_review(doubts, write_doubts)
+        with writing(review) as write_review, _journal(output, is_folder, translator) as journal:
+            if is_folder:
+                for document in track(documents, len(documents)):
+                    _one_of_many(_translated(translator, document, encoding, journal, doubts), document, refusals)
+            else:
+                lines = _translated(translator, documents[0], encoding, journal, doubts, json)
+                for _ in track(lines, line_count(file, encoding)):
+                    pass
+            if review:
+                doubts.write(write_review)
     if journal and journal.recalled:
         note(f"Resumed: {journal.recalled:,} sentences were already translated.")
-    if flags:
-        counts = ", ".join(f"{count:,} {flag}" for flag, count in flags.most_common())
-        note(f"Sentences to check: {counts}. " + (f"They are in {review}." if review else "--review FILE lists them."))
+    doubts.conclude()
+    refusals.conclude()
+
+
+def _documents_in(
+    folder: Path, output: Path | None, format: Format | None, column: str | None, is_by_line: bool
+) -> list[_Document]:
+    """Each keeps its place and its name. `format` is that of the .txt files, and tables count if a column is named."""
+    if is_by_line:
+        raise RegardError("--json and --bare are for one file. Leave them out, or name a file.")
+    if output is None or (output.exists() and not output.is_dir()):
+        raise RegardError(f"{folder} is a folder, so name another for its translation, with -o FOLDER.")
+    if output.resolve().is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(output.resolve()):
+        raise RegardError(f"One of {folder} and {output} holds the other. Keep the translation apart.")
+    documents, others = [], []
+    for path in files_in(folder):
+        kind, ending = format_of(path), path.suffix.lower()
+        is_table, copy = kind in ("csv", "jsonl"), output / path.relative_to(folder)
+        if ending == ".txt":
+            documents.append(_Document(path, copy, format or "text", None))
+        elif kind != "text" and ending != ".gz" and (column or not is_table):
+            documents.append(_Document(path, copy, kind, column if is_table else None))
+        else:
+            others.append(str(path))
+    if not documents:
+        raise RegardError(f"{folder} holds no .txt, Markdown, HTML or subtitle files, and a table needs --column.")
+    if others:
+        names = ", ".join(others[:NAMED]) + " and more" * (len(others) > NAMED)
+        note(f"Left out, for being of another kind: {len(others):,} ({names}).")
+    return documents
 
 
 def _check_distinct(paths: dict[str, Path | None]) -> None:
@@ -88,40 +137,65 @@ def _check_distinct(paths: dict[str, Path | None]) -> None:
                 raise RegardError(f"{path} is given both as {other} and as {role}. Name another file for one.")
 
 
-def _written(
-    items: Iterator["Translation | str"],
-    write: Callable[[str], object],
-    json: bool,
-    flags: Counter[str],
-    doubts: list["Doubt"] | None,
+def _one_of_many(lines: Iterator[int], document: _Document, refusals: Refusals) -> None:
+    assert document.output
+    document.output.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        for _ in lines:
+            pass
+    except RegardError as error:
+        refusals.add(error if str(document.path) in str(error) else RegardError(f"{document.path}: {error}"))
+
+
+def _translated(
+    translator: "Translator",
+    document: _Document,
+    encoding: str | None,
+    journal: "Journal | None",
+    doubts: Review,
+    json: bool = False,
 ) -> Iterator[int]:
-    """Writes the items and tallies their doubts. Yields once for each line of the document, to show progress."""
-    for item in items:
-        text = item if isinstance(item, str) else item.text
-        if not json:
-            write(text)
-        if not isinstance(item, str):
-            if json:
-                write(as_json(item) + "\n")
-            flags.update(flag for doubt in item.doubts for flag in doubt.flags)
-            if doubts is not None:
-                doubts += item.doubts
-        yield from range(text.count("\n"))
+    """Writes a document's translation. Yields once for each of its lines, to show progress."""
+    lines = read_ended_lines(document.path, encoding, with_bom=document.format == "csv")  # by which Excel knows UTF-8
+    with _spooling(document.output) as write:
+        for item in translator.lines(lines, document.format, document.column, journal):
+            text = item if isinstance(item, str) else item.text
+            if not json:
+                write(text)
+            if not isinstance(item, str):
+                if json:
+                    write(as_json(item) + "\n")
+                doubts.add(str(document.output), item.doubts)
+            yield from range(text.count("\n"))
+
+
+def _is_replaced(output: Path) -> bool:
+    """A device or a pipe is written as it is."""
+    return output.is_file() or not output.exists()
+
+
+def _journal(
+    output: Path | None, is_folder: bool, translator: "Translator"
+) -> "contextlib.AbstractContextManager[Journal | None]":
+    from regard.tasks.journal import journal_for
+
+    if output and is_folder:
+        output.mkdir(parents=True, exist_ok=True)
+        return journal_for(output / "folder", translator.fingerprint())
+    return (
+        journal_for(output, translator.fingerprint()) if output and _is_replaced(output) else contextlib.nullcontext()
+    )
 
 
 @contextlib.contextmanager
-def _resumable(
-    output: Path | None, translator: "Translator"
-) -> Iterator[tuple[Callable[[str], object], "Journal | None"]]:
+def _spooling(output: Path | None) -> Iterator[Callable[[str], object]]:
     """Text for a file waits in a nameless one until it is whole, so a kill leaves only the journal behind."""
-    from regard.tasks.journal import journal_for
-
-    if output is None or (output.exists() and not output.is_file()):
+    if output is None or not _is_replaced(output):
         with writing(output) as write:
-            yield write, None
+            yield write
         return
-    with journal_for(output, translator.fingerprint()) as journal, tempfile.TemporaryFile(dir=output.parent) as spool:
-        yield lambda text: spool.write(text.encode()), journal
+    with tempfile.TemporaryFile(dir=output.parent) as spool:
+        yield lambda text: spool.write(text.encode())
         spool.seek(0)
         with replacing(output) as file:
             shutil.copyfileobj(spool, file)

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-import regard
 from regard.cli import arguments
+from regard.cli.loading import load
 from regard.cli.terminal import as_json, line_count, track
 from regard.data.files import read_lines
 
@@ -20,7 +20,7 @@ def tag(
     json: arguments.Json = False,
 ) -> None:
     """Find the labelled spans, such as names, in each line. Shows line, start, end, label, score and text."""
-    file, loaded = arguments.input_path(file), regard.load(model, precision, device, threads)
+    file, loaded = arguments.input_path(file), load(model, precision, device, threads)
     for line, spans in enumerate(track(loaded.tag(read_lines(file, encoding)), line_count(file, encoding)), 1):
         if json:
             print(as_json({"spans": [span._asdict() for span in spans]}))
@@ -43,7 +43,7 @@ def fill_mask(
 ) -> None:
     """Show the likeliest tokens for each gap in a text, on a line of their own."""
     texts = filter(str.strip, read_lines(None, encoding)) if text is None else iter([text])
-    for gaps in regard.load(model, precision, device, threads).fill_mask(texts, top):
+    for gaps in load(model, precision, device, threads).fill_mask(texts, top):
         if json:
             print(as_json({"gaps": [[label._asdict() for label in gap] for gap in gaps]}))
             continue

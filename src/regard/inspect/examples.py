@@ -14,7 +14,7 @@ from regard.spec import Options, Patches, Task
 from regard.tasks import windows
 from regard.tasks.generate import Generation, Output, Prompt
 from regard.tasks.languages import Languages as Languages
-from regard.tasks.languages import sides, translation_task
+from regard.tasks.languages import sides, task_for
 from regard.tasks.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ class Subject(NamedTuple):
     read: Spelt  # by the last stack
     source: Spelt | None
     expected: Spelt
+    output: str = ""  # the target, or what was generated
     image: Image | None = None
 
 
@@ -46,11 +47,7 @@ class Reader:
     """Without `languages`, a text is given to the model as it stands, as `generate` gives it."""
 
     def __init__(self, runtime: Runtime, languages: Languages | None = None, options: Options | None = None) -> None:
-        if languages is not None and (isinstance(languages, str) or len(languages) != 2):
-            raise RegardError(f"`languages` is a pair such as ('en', 'de'), not {languages!r}.")
-        task = (
-            translation_task(runtime, *languages) if languages else Task("translation", decoding=runtime.usage.decoding)
-        )
+        task = task_for(runtime, languages) or Task("translation", decoding=runtime.usage.decoding)
         self._runtime, self._writer = sides(runtime, task)
         self.prefix, self._decoding = task.prefix, task.decoding.override(options or {})
         self._asked_to_write = any(value is not None for value in (options or {}).values())
@@ -73,10 +70,10 @@ class Reader:
         _check_size(max(len(example.tokens), len(given.ids)))
         if self._has_source:
             start = from_ids(self._runtime.optional_tokenizer, [self._start])
-            return Subject(example, (start + written)[: len(example.tokens)], given, written)
+            return Subject(example, (start + written)[: len(example.tokens)], given, written, written.text)
         whole = given + written
         expected = whole[example.first_scored + 1 :][: len(example.expected)]
-        return Subject(example, whole[: len(example.tokens)], None, expected)
+        return Subject(example, whole[: len(example.tokens)], None, expected, written.text)
 
     def _signal_subject(self, item: Any) -> Subject:
         pieces, kind, image = list(self._signals([item])), self._runtime.spec.inputs, None
@@ -92,7 +89,7 @@ class Reader:
             labels = ["class", *(f"{row},{column}" for row in range(across) for column in range(across))]
             title = os.path.basename(item if isinstance(item, os.PathLike) else getattr(item, "filename", ""))
         read = Spelt(os.fsencode(title).decode(errors="replace"), tuple(Token(0, label, 0, 0) for label in labels))
-        return Subject(pieces[0], read, None, Spelt("", ()), image)
+        return Subject(pieces[0], read, None, Spelt("", ()), image=image)
 
     def _signals(self, items: Iterable[Any]) -> Iterator[Example]:
         for outcome in windows.Reader(self._runtime).read(items):

@@ -1,6 +1,7 @@
 """Runs the one forward pass on the model's own kernels, watching it and perhaps changing it on the way."""
 
 import contextlib
+import copy
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from regard import nn, ops
+from regard.engine.engine import Engine
 from regard.engine.passes import packed
 from regard.errors import RegardError
 from regard.inspect.attended import Attended
@@ -58,6 +60,7 @@ def rows_at(positions: Sequence[int] | None, count: int) -> list[int]:
 class Changes:
     off: Collection[Head] = ()
     patches: Sequence[Activation] = ()
+    in_turn: Sequence[Head | None] = ()  # where the examples come so many times over: one more off in each copy
 
 
 @dataclass
@@ -105,9 +108,12 @@ class _Watcher:
             mixed = _PLAIN_ATTENTION(queries, keys, values, segments, rule, bias, dropout)
         off = [head.head for head in self._changes.off if head[:2] == self.place]
         patches = [p for p in self._changes.patches if isinstance(p.site, Head) and p.site[:2] == self.place]
-        if off or patches:
+        turns = [(at, head.head) for at, head in enumerate(self._changes.in_turn) if head and head[:2] == self.place]
+        if off or patches or turns:
             mixed, self._known = mixed.clone(), iter(())  # from here on, the pass is a different one
             mixed[:, off] = 0
+            for copy_at, head in turns:
+                mixed.unflatten(0, (len(self._changes.in_turn), -1))[copy_at, :, head] = 0
             for patch in patches:
                 assert isinstance(patch.site, Head)
                 patch.write_into(mixed[:, patch.site.head])
@@ -166,6 +172,18 @@ class Probe:
             raise RegardError("A patch is what `report.activation(site)` gives, perhaps with its values changed.")
         heads = [self.sites.head(name) for name in ([off] if isinstance(off, str | Head) else off)]
         return Changes(heads, [replace(patch, site=self.sites.site(patch.site)) for patch in patches])
+
+    def without(self, heads: Collection[Head]) -> Runtime:
+        """What generates with these heads off. Its module is a twin on the same weights, so no other call notices."""
+        if not heads or "generate" not in self.runtime.abilities:
+            return self.runtime
+        with self.runtime.engine.passes():
+            twin = copy.deepcopy(self.module, {id(parameter): parameter for parameter in self.module.parameters()})
+        layers = dict(attention_layers(twin))
+        for kind, layer, head in heads:
+            silence = functools.partial(_silenced, head, self.sites.heads[kind, layer])
+            layers[kind, layer].get_submodule("out").register_forward_pre_hook(silence)
+        return replace(self.runtime, engine=Engine(twin, self.runtime.engine.weights, prefix_cache=False))
 
     @contextlib.contextmanager
     def kernels(self) -> Iterator[Backend]:
@@ -235,6 +253,12 @@ class Probe:
 
 
 _PLAIN_ATTENTION = ops.attention.__wrapped__  # type: ignore[attr-defined]
+
+
+def _silenced(head: int, heads: int, _module: object, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    mixed = arguments[0].unflatten(-1, (heads, -1)).clone()
+    mixed[..., head, :] = 0
+    return mixed.flatten(-2), *arguments[1:]
 
 
 def _in_this_thread(hook: Callable[..., Any], first: object) -> Callable[..., Any]:

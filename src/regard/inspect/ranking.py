@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -14,14 +15,20 @@ from regard.errors import RegardError
 from regard.inspect.findings import Head
 from regard.inspect.probe import Changes, Example, Probe, Trace
 
+TOKENS_AT_ONCE = 512
+
 
 class Effect(NamedTuple):
     head: Head
     effect: float
 
 
+def _length(example: Example) -> int:
+    return len(example.tokens) + len(example.source or ())
+
+
 def example_batches(probe: Probe, examples: Iterable[Example]) -> Iterable[list[Example]]:
-    return batches(examples, probe.runtime.engine.step_tokens // 2, lambda e: len(e.tokens) + len(e.source or ()))
+    return batches(examples, probe.runtime.engine.step_tokens // 2, _length)
 
 
 class Ranker:
@@ -40,16 +47,25 @@ class Ranker:
     def add(self, examples: Sequence[Example]) -> None:
         if self._writes and not any(example.expected for example in examples):
             return
+        copies = self._copies(examples)
+        examples = [*examples] * copies
         whole = self._probe.run(examples, self._changes, resumable=True)
         before = self._outcome(whole, examples)
         if not before.isfinite().all():
             raise RegardError(NOT_NUMBERS)
-        self._count += len(before)
-        for place, (attended, *_) in whole.attention.items():
-            for head in (Head(*place, index) for index in range(attended.shape[0])):
-                changes = Changes([*self._changes.off, head], self._changes.patches)
-                after = self._outcome(self._probe.run(examples, changes, resume=whole), examples)
-                self._totals[head] += float(self._harm(before.double(), after.double()).sum())
+        self._count += len(before) // copies
+        heads = (Head(*place, at) for place, (first, *_) in whole.attention.items() for at in range(first.shape[0]))
+        for group in batches(heads, copies):
+            changes = replace(self._changes, in_turn=[*group, *[None] * (copies - len(group))])
+            after = self._outcome(self._probe.run(examples, changes, resume=whole), examples)
+            harms = self._harm(before.double(), after.double()).view(copies, -1).sum(1)
+            for head, harm in zip(group, harms.tolist(), strict=False):
+                self._totals[head] += harm
+
+    def _copies(self, examples: Sequence[Example]) -> int:
+        """A short text is read several times in one pass, with another head off each time. A patch fits only one."""
+        room = 1 if self._changes.patches else TOKENS_AT_ONCE // sum(map(_length, examples))
+        return max(1, min(room, max(self._probe.sites.heads.values())))
 
     def _outcome(self, trace: Trace, examples: Sequence[Example]) -> Tensor:
         if self._writes:

@@ -53,6 +53,11 @@ class Report(Page):
         return f"<Report {self.facts}>"
 
     @property
+    def output(self) -> str:
+        """The target or the generated text, if there is either."""
+        return self._subject.output
+
+    @property
     def choices(self) -> list[Choice]:
         return self._predicted()[0]
 
@@ -75,7 +80,7 @@ class Report(Page):
 
     def axes(self, kind: str) -> tuple[Spelt, Spelt]:
         """A row of cross-attention is named for the token that is being written, not the one before it."""
-        _, read, source, expected, _ = self._subject
+        _, read, source, expected, *_ = self._subject
         axes = {"encoder": (source, source), "cross": (expected if expected.tokens else read, source)}
         queries, keys = axes.get(self._sites.kind(kind), (read, read))
         return queries or read, keys or read
@@ -125,6 +130,7 @@ class Report(Page):
             "facts": self.facts,
             "source": source,
             "text": read,
+            "output": self.output,
             "choices": self.choices,
             "logprob": self.logprob,
             "labels": self.labels,

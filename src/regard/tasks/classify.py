@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.special
+import scipy  # which imports `special` only once it is used
 
 from regard.data.batches import batches
 from regard.data.tokenizer import check_text
@@ -18,8 +18,8 @@ from regard.tasks.windows import Reader, Vectors, Window, averaged
 TEXT_TEMPLATE, IMAGE_TEMPLATE = "This example is {}.", "This is a photo of {}."
 
 _SCORES: dict[str, Callable[[Vectors], Vectors]] = {
-    "softmax": functools.partial(scipy.special.softmax, axis=-1),
-    "sigmoid": scipy.special.expit,
+    "softmax": lambda logits: scipy.special.softmax(logits, axis=-1),
+    "sigmoid": lambda logits: scipy.special.expit(logits),
     "raw": np.asarray,
 }
 

@@ -25,6 +25,13 @@ def translation_task(runtime: Runtime, source: str | None, target: str | None) -
     )
 
 
+def task_for(runtime: Runtime, languages: Languages | None) -> Task | None:
+    """The same for a `languages` argument, if one was given."""
+    if languages is not None and (isinstance(languages, str) or len(languages) != 2):
+        raise RegardError(f"`languages` is a pair such as ('en', 'de'), not {languages!r}.")
+    return translation_task(runtime, *languages) if languages else None
+
+
 def fitting_tasks(runtime: Runtime, source: str | None, target: str | None) -> list[Task]:
     """Each with its languages settled. A side for which the model names no language takes any."""
     source, target = (code and check_text(code) for code in (source, target))

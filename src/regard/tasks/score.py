@@ -7,7 +7,7 @@ import torch
 
 from regard.errors import RegardError
 from regard.tasks.generate import Prompt
-from regard.tasks.languages import Languages, sides, translation_task
+from regard.tasks.languages import Languages, sides, task_for
 from regard.tasks.runtime import Runtime
 
 
@@ -22,9 +22,7 @@ def score(
     spec, start = runtime.spec, runtime.usage.start_token or 0
     if spec.encoder and sources is None:
         raise RegardError("An encoder-decoder scores a text against a source. Give `sources`.")
-    if languages is not None and (isinstance(languages, str) or len(languages) != 2):
-        raise RegardError(f"`languages` is a pair such as ('en', 'de'), not {languages!r}.")
-    task = translation_task(runtime, *languages) if languages else next(iter(runtime.usage.tasks), None)
+    task = task_for(runtime, languages) or next(iter(runtime.usage.tasks), None)
     if task and languages and sources is not None:
         sources = (task.prefix + source if isinstance(source, str) else source for source in sources)
     elif task and task.marks == "both":
