@@ -85,6 +85,18 @@ def test_a_trained_model_writes_the_same_text_with_no_settings_given(task, name,
     assert tokenizer.decode(written, skip_special_tokens=True).strip() == ours.text.strip()
 
 
+def test_a_newly_trained_classifier_gives_the_same_scores_in_a_padded_batch(tmp_path):
+    rows = [f"{first} {second}\t{len(first)}" for first in NUMBERS for second in NUMBERS]
+    data, texts = write_lines(tmp_path / "data.tsv", ["text\tlabel", *rows]), ["two", "three four five"]
+    model = regard.train("classification", data=data, out=tmp_path / "run", steps=5, quiet=True)
+    exported = getattr(transformers, model.export(tmp_path / "out")).from_pretrained(tmp_path / "out")
+    batch = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(texts, padding=True, return_tensors="pt")
+    for labels, scores in zip(model.classify(texts), exported(**batch).logits.softmax(-1).tolist(), strict=True):
+        assert dict(labels) == pytest.approx(
+            dict(zip(exported.config.id2label.values(), scores, strict=True)), abs=1e-5
+        )
+
+
 def test_the_image_preset_gives_the_same_labels(tmp_path):
     checkpoint = checkpoint_of(shrunk("tiny-vit", vocabulary=0, classifier=Classifier(("cat", "dog"))))
     exported, images = loaded(checkpoint, tmp_path), torch.randn(2, 3, 32, 32)

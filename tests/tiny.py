@@ -68,6 +68,9 @@ MODELS = {
     "xlm-roberta-classifier": _make("XLMRobertaForSequenceClassification", **_STACK | _OFFSET | _LABELS),
     "mpnet": _make("MPNetForMaskedLM", **_STACK | _OFFSET),
     "eurobert": _make("EuroBertForMaskedLM", **_LLAMA, mask_token_id=3),
+    "eurobert-classifier": _make(
+        "EuroBertForSequenceClassification", **_LLAMA, mask_token_id=3, classifier_pooling="mean"
+    ),
     "bart": _make("BartForConditionalGeneration", **_SEQ2SEQ),
     "bart-classifier": _make("BartForSequenceClassification", **_SEQ2SEQ | _LABELS),
     "marian": _make("MarianMTModel", **_SEQ2SEQ, scale_embedding=True, activation_function="swish"),

@@ -135,17 +135,8 @@ class Model(Tasks):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes a folder that `regard.load` opens, with the weights unrounded whatever the precision in use."""
-        parameters = self._checkpoint.module.named_parameters()
-        tensors = {name: self._checkpoint.read(parameter).contiguous() for name, parameter in parameters}
-        with torch.device("meta"):
-            expected = {name: value.shape for name, value in nn.Transformer(self.spec).named_parameters()}
-        if expected != {name: tensor.shape for name, tensor in tensors.items()}:
-            raise RegardError(
-                "The module's parameters no longer match its spec, so the saved model could not be loaded."
-            )
-        native.write(
-            Path(folder), self.spec, self.usage, tensors, self.tokenizer.definition if self.tokenizer else None
-        )
+        tokenizer = self.tokenizer.definition if self.tokenizer else None
+        native.write(Path(folder), self.spec, self.usage, self._checkpoint.tensors(), tokenizer)
 
     def export(self, folder: str | os.PathLike[str]) -> str:
         """Writes a new folder that transformers loads, and returns the name of the class that does."""

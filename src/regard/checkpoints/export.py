@@ -4,15 +4,12 @@ import dataclasses
 import math
 import os
 import re
-import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -22,6 +19,7 @@ from regard.checkpoints.folder import Config
 from regard.checkpoints.load import Checkpoint, empty_module
 from regard.checkpoints.side_files import side_files
 from regard.checkpoints.sources import Names, Zeros, all_sources, as_array, part_shapes
+from regard.checkpoints.writing import is_unused, write_folder
 from regard.errors import RegardError
 from regard.spec import Attention, FeedForward, Part, Sinusoidal, Spec, Stack, Usage
 
@@ -42,25 +40,17 @@ def export(checkpoint: Checkpoint, folder: str | os.PathLike[str]) -> str:
     """Returns the name of the class that loads the folder. That must be new or empty, and is left so on failure."""
     folder = Path(folder).expanduser()
     check_unused(folder)
-    spec, values = _with_sines_first(checkpoint.module.spec, _values(checkpoint))
+    spec, values = _with_hidden_layer(*_with_sines_first(checkpoint.module.spec, checkpoint.tensors()))
     fit = _best_fit(spec, checkpoint.usage)
     tokenizer = checkpoint.tokenizer.read_text("utf-8") if checkpoint.tokenizer else None
     files = side_files(fit.family, fit.config, fit.spec, checkpoint.usage, tokenizer)
-    _write(folder, files, _stored(fit, _narrowed(values)))
+    write_folder(folder, "config.json", files, _stored(fit, _narrowed(values)))
     return str(fit.config["architectures"][0])
 
 
 def check_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.glob("[!.]*"))):
+    if not is_unused(folder):
         raise RegardError(f"{folder} is not empty, and export replaces nothing. Choose a new or empty folder.")
-
-
-def _values(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    values = {name: checkpoint.read(parameter).cpu() for name, parameter in checkpoint.module.named_parameters()}
-    expected = {name: parameter.shape for name, parameter in empty_module(checkpoint.module.spec).named_parameters()}
-    if expected != {name: value.shape for name, value in values.items()}:
-        raise RegardError("The module's parameters no longer match its spec, so no config describes it.")
-    return values
 
 
 def _stacks(spec: Spec) -> dict[str, Stack]:
@@ -87,6 +77,22 @@ def _with_sines_first(spec: Spec, values: dict[str, Tensor]) -> tuple[Spec, dict
 
     stacks: dict[str, Any] = {name: replace(stack, positions=waves) for name, stack in _stacks(spec).items()}
     return replace(spec, **stacks), {name: reordered(name, value) for name, value in values.items()}
+
+
+def _with_hidden_layer(spec: Spec, values: dict[str, Tensor]) -> tuple[Spec, dict[str, Tensor]]:
+    """The one family that classifies a mean has a GELU layer first. That can be linear: gelu(x) - gelu(-x) = x."""
+    classifier = spec.classifier
+    if not classifier or (classifier.reads, classifier.transform, spec.last_stack.norm.kind) != ("mean", None, "rms"):
+        return spec, values
+    if (count := len(classifier.labels)) > spec.width // 2:
+        return spec, values
+    signs = torch.nn.functional.pad(torch.cat([torch.eye(count), -torch.eye(count)], 1), (0, spec.width - 2 * count))
+    layers = {
+        f"classifier.transform.{kind}": signs.T @ values[f"classifier.out.{kind}"].float()
+        for kind in ("weight", "bias")
+    }
+    layers |= {"classifier.out.weight": signs, "classifier.out.bias": torch.zeros(count)}
+    return replace(spec, classifier=replace(classifier, transform="gelu")), values | layers
 
 
 def _best_fit(spec: Spec, usage: Usage) -> _Fit:
@@ -116,7 +122,7 @@ def _fit(model_type: str, spec: Spec, usage: Usage) -> _Fit | None:
     if (classifier := spec.classifier) and family.labellers:
         labeller = next((kind for kind in family.labellers if kind.reads == classifier.reads), family.labellers[0])
         ending, config["id2label"] = labeller.ending, {str(at): name for at, name in enumerate(classifier.labels)}
-        config["label2id"] = {name: at for at, name in enumerate(classifier.labels)}
+        config |= {"label2id": {name: at for at, name in enumerate(classifier.labels)}, **labeller.settings}
         if classifier.scores != ("sigmoid" if len(classifier.labels) == 1 else "softmax"):
             config["problem_type"] = next(name for name, kind in PROBLEM_TYPES.items() if kind == classifier.scores)
     config["architectures"] = [family.stem + ending]
@@ -190,19 +196,3 @@ def _stored(fit: _Fit, values: dict[str, Tensor]) -> dict[str, Tensor]:
                 whole = copy if name.startswith(("head.", "classifier.")) else prefix + copy
                 tensors[whole] = torch.from_numpy(np.array(source.write(as_array(part)), order="C")).view(dtype)
     return tensors
-
-
-def _write(folder: Path, files: Mapping[str, bytes], tensors: dict[str, Tensor]) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".exporting-") as scratch:
-            draft = Path(scratch)
-            for name, content in files.items():
-                (draft / name).parent.mkdir(exist_ok=True)
-                (draft / name).write_bytes(content)
-            safetensors.torch.save_file(tensors, draft / "model.safetensors", {"format": "pt"})
-            shutil.copymode(draft / "config.json", draft / "model.safetensors")  # the library makes it private
-            for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
-                path.replace(folder / path.name)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise RegardError(f"The model could not be exported to {folder}: {error}.") from None

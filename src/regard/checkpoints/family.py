@@ -28,8 +28,10 @@ class Labeller:
     dense: str = ""
     transform: Activation | None = None
     bias: bool = True
+    settings: Settings = field(default_factory=dict)  # that the config must have, for the class to read so
 
     def classifier(self, config: Config) -> Classifier:
+        config.expect(self.settings)
         count = config.get("num_labels", Annotated[int, Field(ge=1, le=1 << 20)], 2)
         named = config.get("id2label", dict[str, str | int]) or {str(at): f"LABEL_{at}" for at in range(count)}
         if named.keys() != set(map(str, range(len(named)))):

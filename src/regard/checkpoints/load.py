@@ -41,6 +41,14 @@ class Checkpoint:
         """A parameter's values, in the format that they are stored in."""
         return self.on_disk[parameter]() if parameter in self.on_disk else parameter.detach()
 
+    def tensors(self) -> dict[str, Tensor]:
+        """All values, by name, to be written."""
+        tensors = {name: self.read(each).cpu().contiguous() for name, each in self.module.named_parameters()}
+        expected = {name: each.shape for name, each in empty_module(self.module.spec).named_parameters()}
+        if expected != {name: tensor.shape for name, tensor in tensors.items()}:
+            raise RegardError("The module's parameters no longer match its spec, so the folder could not be loaded.")
+        return tensors
+
     def materialise(self, parameters: Iterable[Tensor]) -> None:
         for parameter in list(parameters):
             if parameter in self.on_disk:

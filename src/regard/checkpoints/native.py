@@ -5,18 +5,15 @@ A rounded matrix is stored as its levels, with three vectors beside it, and rega
 
 import functools
 import json
-import os
-import shutil
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from regard.checkpoints.folder import Config
 from regard.checkpoints.tensors import Stored, Tensors, open_tensors
+from regard.checkpoints.writing import is_unused, write_folder
 from regard.errors import RegardError
 from regard.kernels.cpu.formats import GROUP
 from regard.ops.rounded import Rounded, Rounding, levels_of, nibbles_of
@@ -85,29 +82,15 @@ def _stored(name: str, weight: Tensor | Rounded) -> dict[str, Tensor]:
 def write(
     folder: Path, spec: Spec, usage: Usage, weights: Mapping[str, Tensor | Rounded], tokenizer: str | None
 ) -> None:
-    """Nothing is replaced until every new file is whole on disk. Other files in the folder are kept."""
-    folder = folder.resolve()
-    if folder.exists() and not (folder.is_dir() and (holds_model(folder) or not any(folder.glob("[!.]*")))):
+    """Other files in the folder are kept."""
+    folder = folder.expanduser().resolve()
+    if not (is_unused(folder) or holds_model(folder)):
         raise RegardError(f"{folder} holds something other than a Regard model. Choose a new or empty folder.")
     manifest = {"format_version": FORMAT_VERSION, "spec": spec.to_json(), "usage": usage.to_json()}
     if rounded := {name: each for name, each in weights.items() if isinstance(each, Rounded)}:
         manifest["rounded"] = {name: RoundedMatrix(*each[:3]).to_json() for name, each in rounded.items()}
     tensors = {key: tensor for name, weight in weights.items() for key, tensor in _stored(name, weight).items()}
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
-            draft = Path(scratch)
-            (draft / MANIFEST).write_text(json.dumps(manifest, indent=1), "utf-8")
-            safetensors.torch.save_file(tensors, draft / "model.safetensors")
-            shutil.copymode(draft / MANIFEST, draft / "model.safetensors")  # the library makes it private
-            if tokenizer is not None:
-                (draft / "tokenizer.json").write_text(tokenizer, "utf-8")
-            for path in draft.iterdir():
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
-            if tokenizer is None:
-                (folder / "tokenizer.json").unlink(missing_ok=True)
-            for path in sorted(draft.iterdir(), key=lambda path: path.name == MANIFEST):
-                path.replace(folder / path.name)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise RegardError(f"The model could not be saved to {folder}: {error}.") from None
+    files = {MANIFEST: json.dumps(manifest, indent=1)} | ({} if tokenizer is None else {"tokenizer.json": tokenizer})
+    write_folder(folder, MANIFEST, {name: text.encode() for name, text in files.items()}, tensors)
+    if tokenizer is None:
+        (folder / "tokenizer.json").unlink(missing_ok=True)
