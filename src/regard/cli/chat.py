@@ -12,6 +12,7 @@ from regard.cli import arguments
 from regard.cli.generate import print_stream
 from regard.cli.loading import load
 from regard.cli.terminal import as_json, note
+from regard.data.files import read_lines
 from regard.errors import RegardError
 
 if TYPE_CHECKING:
@@ -61,8 +62,10 @@ def chat(
 
 
 def _turns() -> Iterator[str]:
-    if not sys.stdin.isatty():
-        yield from (line.rstrip("\r\n") for line in sys.stdin if line.strip())
+    if not sys.stdin.isatty():  # a file's encoding can be told, but a program at a pipe waits for each reply
+        yield from (
+            line.rstrip("\r\n") for line in (read_lines(None) if sys.stdin.seekable() else sys.stdin) if line.strip()
+        )
         return
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (gives `input` line editing and history)

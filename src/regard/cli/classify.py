@@ -50,9 +50,7 @@ def classify(
     for item, outcome in zip(items, outcomes, strict=True):
         named = {"file": str(item)} if isinstance(item, Path) else {}
         if isinstance(outcome, RegardError):
-            refusals.add(outcome)
-            if json:
-                print(as_json(named | {"error": str(outcome)}))
+            refusals.add(outcome, item if json else None)
         elif json:
             print(as_json({**named, "labels": [label._asdict() for label in outcome[:top]]}))
         else:

@@ -15,7 +15,7 @@ from regard.data.files import replacing
 from regard.errors import RegardError
 
 if TYPE_CHECKING:
-    from regard.tasks.embed import Vectors
+    from regard.tasks.windows import Vectors
 
 
 def embed(
@@ -59,8 +59,7 @@ def _print_vectors(outcomes: Iterable[tuple[object, "Vectors | RegardError"]], r
     for item, outcome in outcomes:
         named = {"file": str(item)} if isinstance(item, Path) else {}
         if isinstance(outcome, RegardError):
-            refusals.add(outcome)
-            print(as_json(named | {"error": str(outcome)}))
+            refusals.add(outcome, item)
         else:
             print(as_json({**named, "embedding": outcome.tolist()}))
 

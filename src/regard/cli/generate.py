@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from regard.cli import arguments
+from regard.cli.inputs import given_or_read
 from regard.cli.loading import load
 from regard.cli.terminal import as_json, note
-from regard.data.files import open_text
 
 if TYPE_CHECKING:
     from regard.spec import Options
@@ -36,6 +36,7 @@ def generate(
     require: Annotated[list[str] | None, Option(help="This phrase must appear. Repeatable.")] = None,
     logprobs: Annotated[bool, Option("--logprobs", help="With --json, give each token's log-probability.")] = False,
     speculate: arguments.Speculate = None,
+    encoding: arguments.Encoding = None,
     precision: arguments.Precision = None,
     device: arguments.Device = None,
     threads: arguments.Threads = None,
@@ -64,9 +65,7 @@ def generate(
         "speculate": speculate,
     }
     loaded = load(model, precision, device, threads)
-    if prompt is None:
-        with open_text(None) as text:
-            prompt = text.read().removesuffix("\n")
+    prompt = given_or_read(prompt, encoding)
     if json:
         print(as_json(loaded.generate(prompt, **options)))
     elif n and n > 1:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from regard.cli.arguments import input_path
-from regard.cli.terminal import line_count, note
-from regard.data.files import read_lines
+from regard.cli.terminal import as_json, line_count, note
+from regard.data.files import open_text, read_lines
 from regard.data.folders import images_in, is_image_name
 from regard.errors import RegardError
 
@@ -40,15 +40,26 @@ def lines_or_images(runtime: "Runtime", files: list[Path] | None, encoding: str 
     return Inputs(iter(images), len(images))
 
 
+def given_or_read(text: str | None, encoding: str | None) -> str:
+    """An argument, or else all of standard input but its last line end."""
+    if text is not None:
+        return text
+    with open_text(None, encoding) as file:
+        return file.read().removesuffix("\n")
+
+
 class Refusals:
     """Names each file that cannot be read, and fails the command only once the others are done."""
 
     def __init__(self) -> None:
         self._count = 0
 
-    def add(self, error: RegardError) -> None:
+    def add(self, error: RegardError, as_result_of: object = None) -> None:
+        """With `as_result_of`, a file's name, the error also takes that file's place among the JSON results."""
         self._count += 1
         note(f"regard: {error}")
+        if as_result_of:
+            print(as_json({"file": str(as_result_of), "error": str(error)}))
 
     def conclude(self, more: str = "") -> None:
         if self._count:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from regard.cli import arguments
-from regard.cli.inputs import lines_or_images
+from regard.cli.inputs import given_or_read, lines_or_images
 from regard.cli.loading import import_model, load
 from regard.cli.terminal import note, show, track
-from regard.data.files import open_text, read_lines
+from regard.data.files import read_lines
 from regard.data.folders import is_image_name
 from regard.errors import RegardError
 from regard.inspect.metrics import is_run
@@ -89,17 +89,13 @@ def inspect(
         name = Path(model).resolve().name if os.path.isdir(model) else model
         languages = (source_language, target_language) if source_language or target_language else None
         if data:
-            inputs, wanted = (
-                lines_or_images(runtime, [data], encoding),
-                read_lines(targets, encoding) if targets else None,
-            )
+            inputs = lines_or_images(runtime, [data], encoding)
+            wanted = read_lines(targets, encoding) if targets else None
             probe, examples = corpus_for(runtime, track(inputs.items, inputs.total), wanted, languages)
             diagnosis = diagnose(probe, examples, probe.changes(off or ()), rank, name)
             result, findings, save = diagnosis.as_dict(), diagnosis.findings, diagnosis.save
         else:
-            if text is None:
-                with open_text(None, encoding) as given:
-                    text = given.read().removesuffix("\n")
+            text = given_or_read(text, encoding)
             is_file = runtime.spec.inputs and (not runtime.reads_text or is_image_name(Path(text)))
             item: Any = Path(text) if is_file else text
             probe = Probe(runtime, item)

@@ -64,8 +64,7 @@ def _standard_input() -> Iterator[Path]:
 def _print_json(transcriber: "Transcriber", names: list[Path], paths: list[Path], refusals: Refusals) -> None:
     for name, outcome in zip(names, track(transcriber.transcripts(paths), len(paths)), strict=True):
         if isinstance(outcome, RegardError):
-            refusals.add(outcome)
-            print(as_json({"file": str(name), "error": str(outcome)}))
+            refusals.add(outcome, name)
         else:
             segments = [segment._asdict() for segment in outcome.segments]
             print(as_json({"file": str(name), **dataclasses.asdict(outcome), "segments": segments}), flush=True)

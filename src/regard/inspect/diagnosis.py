@@ -23,6 +23,8 @@ FEWEST_ROWS = 6  # from which a head's pattern is judged
 
 @dataclass(frozen=True)
 class Diagnosis(Page):
+    """What `Model.diagnose` gives: the `findings`, and each head's `measures`."""
+
     findings: list[Finding]
     measures: dict[str, dict[Head, float]]  # "entropy", "first", "previous", "duplicate", "induction" and "output"
     ranking: list[Effect]  # if it was asked for

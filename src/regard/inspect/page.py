@@ -50,9 +50,11 @@ class Page(abc.ABC):
         """The whole page. It works offline, and in a frame with `sandbox="allow-scripts allow-downloads"`."""
 
     @abc.abstractmethod
-    def as_dict(self) -> dict[str, Any]: ...
+    def as_dict(self) -> dict[str, Any]:
+        """The findings, and the facts and scores behind them."""
 
     def json(self) -> str:
+        """`as_dict`, as JSON."""
         return to_json(self.as_dict())
 
     def save(self, path: str | os.PathLike[str]) -> None:

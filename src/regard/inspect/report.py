@@ -41,6 +41,8 @@ class Choice:
 
 @dataclass(frozen=True, repr=False)
 class Report(Page):
+    """What `Model.inspect` gives. It also has `facts`, a `diagnosis`, and a classifier's `labels`."""
+
     _subject: Subject
     _trace: Trace
     _sites: Sites
@@ -59,6 +61,7 @@ class Report(Page):
 
     @property
     def choices(self) -> list[Choice]:
+        """Each scored token, with its probability and its likeliest alternatives."""
         return self._predicted()[0]
 
     @property
@@ -68,18 +71,20 @@ class Report(Page):
 
     @property
     def findings(self) -> list[Finding]:
+        """What the diagnosis found, gravest first."""
         return self.diagnosis.findings if self.diagnosis else []
 
     @property
     def kinds(self) -> list[Kind]:
+        """Of attention, that this model has."""
         return self._sites.kinds
 
     def layers(self, kind: str) -> list[int]:
-        """Those that have an attention matrix of this kind."""
+        """The layers that have an attention matrix of this kind."""
         return [layer for other, layer in self._trace.attention if other == self._sites.kind(kind)]
 
     def axes(self, kind: str) -> tuple[Spelt, Spelt]:
-        """A row of cross-attention is named for the token that is being written, not the one before it."""
+        """The texts of the rows and the columns. A row of cross-attention is the token that is being written."""
         _, read, source, expected, *_ = self._subject
         axes = {"encoder": (source, source), "cross": (expected if expected.tokens else read, source)}
         queries, keys = axes.get(self._sites.kind(kind), (read, read))

@@ -15,10 +15,10 @@ from regard.server.settings import MAX_IMAGE_PIXELS, MAX_PASS_TOKENS, MAX_PROMPT
 from regard.spec import Options, Patches
 from regard.tasks.classify import Choices, Label
 from regard.tasks.classify import classify as classified
-from regard.tasks.embed import Vectors, embed_each
+from regard.tasks.embed import embed_each
 from regard.tasks.runtime import Runtime
 from regard.tasks.translate import Translator
-from regard.tasks.windows import image_signal
+from regard.tasks.windows import Vectors, image_signal
 
 Result = TypeVar("Result")
 

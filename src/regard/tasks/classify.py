@@ -25,6 +25,8 @@ _SCORES: dict[str, Callable[[Vectors], Vectors]] = {
 
 
 class Label(NamedTuple):
+    """One answer of a classifier, or one token for a gap."""
+
     name: str
     score: float
 

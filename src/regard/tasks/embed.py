@@ -11,8 +11,6 @@ from regard.tasks.runtime import Runtime
 from regard.tasks.shapes import accepted
 from regard.tasks.windows import Reader, Vectors, Window, averaged
 
-__all__ = ["Vectors", "embed", "embed_each", "unit"]
-
 
 def embed(runtime: Runtime, inputs: Iterable[Any], truncate: bool = False) -> Iterator[Vectors]:
     """Blocks of vectors, in order. A text past the model's limit is covered in windows, weighted by their tokens."""

@@ -15,7 +15,6 @@ from regard.spec import Options
 from regard.tasks import classify, embed, fill_mask, generate, score, summarize, tag
 from regard.tasks.chat import Messages, chat_prompt
 from regard.tasks.classify import Choices, Label
-from regard.tasks.embed import Vectors
 from regard.tasks.generate import Generation, Output, Prompt, Stream
 from regard.tasks.languages import Languages
 from regard.tasks.runtime import Runtime
@@ -25,6 +24,7 @@ from regard.tasks.tag import Span
 from regard.tasks.transcribe import Transcriber, Transcript
 from regard.tasks.translate import Translator
 from regard.tasks.translation import Translation
+from regard.tasks.windows import Vectors
 
 if TYPE_CHECKING:
     from PIL.Image import Image

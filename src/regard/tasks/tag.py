@@ -23,6 +23,8 @@ _TAG = re.compile(r"([BIESLU])[-_](.+)")  # beginning, inside, end and single; o
 
 
 class Span(NamedTuple):
+    """A labelled part of a text, which is `text[start:end]` of the whole."""
+
     label: str
     score: float  # the mean probability of its words' tags
     start: int  # in characters

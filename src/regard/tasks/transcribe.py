@@ -42,6 +42,8 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Transcript:
+    """What is said in a recording."""
+
     text: str
     language: str | None  # that most of it is in
     seconds: float
