@@ -30,8 +30,8 @@ def translator(saved):
     return folder
 
 
-def until(condition):
-    for _ in range(6000):
+def until(condition, seconds=60):
+    for _ in range(100 * seconds):
         if condition():
             return
         time.sleep(0.01)

@@ -141,7 +141,7 @@ def _print_answer(report: "Report") -> None:
 
 def _print_findings(findings: list["Finding"], diagnosis: "Diagnosis | None") -> None:
     is_sound = all(finding.severity == "note" for finding in findings)
-    print("", *["No fault was found in the model."] * is_sound, *findings, sep="\n")
+    print("", *["No fault was found."] * is_sound, *findings, sep="\n")
     if diagnosis and diagnosis.ranking:
         print(f"\nThe heads that are missed most, by the {diagnosis.effect}:")
         show({str(head): effect for head, effect in diagnosis.ranking[:SHOWN]}, indent=2)
