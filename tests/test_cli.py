@@ -1,6 +1,8 @@
+import gc
 import io
 import json
 import math
+import signal
 import subprocess
 import sys
 
@@ -56,6 +58,7 @@ def test_translate_keeps_lines_and_blanks(run):
         (["generate", "./nowhere", "hello"], "no folder"),
         (["embed", T5], "-o FILE.npy"),
         (["chat", T5], "has no `chat`"),
+        (["serve", f"a={T5}", "a=./other"], "Two models are named 'a'"),
     ],
 )
 def test_a_mistake_gives_one_message(run, arguments, message):
@@ -91,6 +94,19 @@ def test_chat_remembers_until_it_is_cleared(run, saved):
     out = run("chat", saved("llama")[1], "--max-tokens", 4, "--json", stdin="你好🙂\ntwo\n/clear\n你好🙂\n")
     first, second, third = map(json.loads, out.splitlines())
     assert first == third and second["prompt_tokens"] > first["prompt_tokens"]
+
+
+def test_chat_reads_a_file_as_windows_saves_it(run, saved):
+    arguments = "chat", saved("llama")[1], "--max-tokens", 2, "--json"
+    assert run(*arguments, stdin="\ufeffone\r\ntwo\r\n") == run(*arguments, stdin="one\ntwo\n")
+
+
+def test_a_served_folder_may_have_an_equals_sign_in_its_name(run, saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    (tmp_path / "rate=0.1").symlink_to(saved("bert")[1])
+    assert json.loads(run("serve", "rate=0.1", "b=rate=0.1", "--check", "--json"))["models"] == ["rate=0.1", "b"]
 
 
 def test_info_needs_no_weights(run, saved, tmp_path):
