@@ -1,6 +1,5 @@
 """Each guide is followed from start to end on real models, and what it promises is checked at every step."""
 
-import contextlib
 import csv
 import json
 import os
@@ -97,11 +96,15 @@ def test_localising_a_manual(follow, tmp_path):
 
 def test_serving_offline_from_a_read_only_folder(follow, monkeypatch):
     guide = follow("serve.md")
-    with contextlib.suppress(FileNotFoundError):  # only to save time
-        shutil.copytree(cache_folder(), "site/cache/kernels")
+    kernels = Path("site/cache/kernels")
+    for folder in (kernels.parent, cache_folder()):
+        folder.mkdir(parents=True, exist_ok=True)
+    kernels.symlink_to(cache_folder())  # so that no kernel is compiled both here and for another test
     while "--check" not in guide.steps[0][1]:
         guide.run("export")
     assert "Ready to serve" in guide.run("--check")
+    kernels.unlink()
+    shutil.copytree(cache_folder(), kernels, ignore=shutil.ignore_patterns("tmp*"))
     guide.run("chmod")
     variables, arguments = map(shlex.split, guide.steps.pop(0)[1].split(" regard "))
     launcher = [*NOBODY.split() * (os.getuid() == 0), "env", "HOME=/nowhere", *variables, sys.executable, "-B", "-c"]
