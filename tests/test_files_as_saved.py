@@ -49,7 +49,7 @@ def asked(path):
 
 
 def glossary(path):
-    return [(term, form) for term, (form,) in read_glossary(path, "en", "de").items()]
+    return [(term, *forms) for term, forms in read_glossary(path, "en", "de").items()]
 
 
 READERS = {  # each with its columns

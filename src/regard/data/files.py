@@ -53,6 +53,17 @@ def name_of(path: Path | None) -> str:
     return "standard input" if path is None else str(path)
 
 
+def checked_path(value: Any, name: str) -> Path:
+    """A path that the system can look up, whether or not anything is there."""
+    try:
+        Path(value).exists()  # fails on a name that is too long
+        os.access(value, os.F_OK)  # and this on one with a NUL
+    except (TypeError, ValueError, OSError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise RegardError(f"{name} cannot be the path {ascii(value)[:80]}: {reason}.") from None
+    return Path(value)
+
+
 def suffix_of(path: Path) -> str:
     """In lower case, and before any .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix

@@ -18,6 +18,7 @@ from regard.errors import RegardError
 # What transformers removes the spaces from, for the checkpoints that ask it to.
 _TIDIED = {" ' ": "'", **{f" {mark}": mark for mark in (".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re")}}
 _UNTIDY = re.compile("|".join(map(re.escape, _TIDIED)))
+_LONG_TEXT = 1 << 16  # characters
 _CONTEXT = 4  # tokens before a continuation that settle whether it starts with a space
 
 
@@ -151,6 +152,15 @@ class Tokenizer:
                 if sum(map(ids.__contains__, sequence)) > own:
                     sequences[index] = self._literal.encode(texts[index], add_special_tokens=framed).ids
         return sequences
+
+    def is_far_over(self, text: str, tokens: int) -> bool:
+        """Whether a long text's start alone has twice so many. All of it would take some 200 bytes a character."""
+        size = max(_LONG_TEXT, 8 * tokens)
+        while size < len(text):
+            if len(self.encode([text[:size]], False, control=True)[0]) > 2 * tokens:
+                return True
+            size *= 4
+        return False
 
     def locate(self, text: str, framed: bool = True, control: bool = False) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids that `encode` gives, and the span of the text that each stands for."""

@@ -27,7 +27,7 @@ def format_of(path: Path | None) -> Format:
 
 
 def check_format(format: Format, column: str | None) -> None:
-    if format not in typing.get_args(Format):
+    if not isinstance(format, str) or format not in typing.get_args(Format):
         raise RegardError(f"There is no format {format!r}. There are: {', '.join(typing.get_args(Format))}.")
     if column is None and format in ("csv", "jsonl"):
         raise RegardError(f"Name the column of the {format} file to translate (--column), or give the format 'text'.")

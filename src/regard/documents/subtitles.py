@@ -14,7 +14,7 @@ from pysubs2.formats.webvtt import WebVTTFormat
 
 from regard.documents import entities
 from regard.documents.marked import Document, Marked
-from regard.documents.text import paragraphs
+from regard.documents.text import blocks, paragraphs
 from regard.errors import RegardError
 
 _NEW_SPEAKER = re.compile(r"\s*+(?:<[^<>]{1,100}>|\{[^{}]{1,100}\})*+\s*+[-–—]|<v[ .]")
@@ -36,10 +36,12 @@ def _is_timing(line: str) -> bool:
 
 def _read(lines: Iterable[str], name: str) -> Document:
     has_cues = False
-    for is_text, group in itertools.groupby(enumerate(lines, 1), lambda entry: bool(entry[1].strip())):
-        block = list(group)
+    for block in blocks(lines):
+        if isinstance(block, str):
+            yield block
+            continue
         timings = [index for index, (_, line) in enumerate(block) if _is_timing(line)]
-        if not is_text or (not timings and name == "WebVTT" and _NOT_A_CUE.match(block[0][1])):
+        if not timings and name == "WebVTT" and _NOT_A_CUE.match(block[0][1]):
             yield from (line for _, line in block)
             continue
         broken = [number for number, line in block if "-->" in line] if has_cues else [block[0][0]]

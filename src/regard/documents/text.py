@@ -1,11 +1,13 @@
 """Plain text: each line on its own, or paragraphs whose lines are wrapped."""
 
-import itertools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from regard.documents.marked import BREAK, Document, Marked, Passage, join, mark
 from regard.documents.protect import keep_references, protect
+from regard.errors import RegardError
+
+MAX_BLOCK = 1 << 22  # characters between blank lines, which are held together
 
 _ITEM = re.compile(r"\s*(?:[-–—*•]|\d{1,3}[.)])\s")
 
@@ -24,11 +26,28 @@ def read_text(lines: Iterable[str]) -> Document:
 
 def read_wrapped(lines: Iterable[str]) -> Document:
     """A paragraph runs to a blank line, or to the next item of a list."""
-    for is_text, group in itertools.groupby(enumerate(lines, 1), lambda entry: bool(entry[1].strip())):
-        if is_text:
-            yield from paragraphs(group, _ITEM)
-        else:
-            yield from (line for _, line in group)
+    for block in blocks(lines):
+        yield from [block] if isinstance(block, str) else paragraphs(block, _ITEM)
+
+
+def blocks(lines: Iterable[str]) -> Iterator[list[tuple[int, str]] | str]:
+    """Each blank line, and each run of other lines with their numbers."""
+    held, size = list[tuple[int, str]](), 0
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            held.append((number, line))
+            if (size := size + len(line)) > MAX_BLOCK:
+                raise RegardError(
+                    f"The text from line {held[0][0]} runs past the limit of {MAX_BLOCK:,} characters with no blank "
+                    "line. Put one between paragraphs, or give the format 'text'."
+                )
+            continue
+        if held:
+            yield held
+        yield line
+        held, size = [], 0
+    if held:
+        yield held
 
 
 def paragraphs(

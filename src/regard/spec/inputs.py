@@ -1,7 +1,7 @@
 """What an encoder can read in place of token ids."""
 
 from regard.errors import RegardError
-from regard.spec.part import Count, Part
+from regard.spec.part import Part, Side, Size
 
 
 class Inputs(Part):
@@ -11,15 +11,15 @@ class Inputs(Part):
 class Vectors(Inputs):
     """A sequence of plain numeric vectors, `[length, size]`, each projected to the model's width."""
 
-    size: Count
+    size: Size
 
 
 class Patches(Inputs):
     """A square image, `[channels, side, side]`, as a class token and then its patches (Dosovitskiy et al., 2021)."""
 
-    side: Count
-    patch: Count
-    channels: Count = 3
+    side: Side
+    patch: Size
+    channels: Size = 3
     bias: bool = True
 
     @property
@@ -34,4 +34,4 @@ class Patches(Inputs):
 class Frames(Inputs):
     """A spectrogram, `[frames, bins]`, through two convolutions that leave half as many (Radford et al., 2023)."""
 
-    bins: Count
+    bins: Size

@@ -6,12 +6,13 @@ from pydantic import Field
 
 from regard.errors import RegardError
 from regard.spec.inputs import Inputs, Patches
-from regard.spec.part import Count, Index, Number, Part, Positive
+from regard.spec.part import MAX_SIZE, Count, Index, Number, Part, Positive, Size
 from regard.spec.positions import Alibi, Positions, Relative, Rotary, Sinusoidal
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "gelu_sigmoid", "silu", "tanh"]
 Role = Literal["encoder", "decoder", "cross"]
 
+MAX_LAYERS, MAX_VOCABULARY = 4096, 1 << 24
 DEFAULT_CONTEXT = 32_768  # for a stack whose positions set no limit of their own
 
 
@@ -50,9 +51,9 @@ class Pattern(Part):
 
 
 class Attention(Mixer):
-    heads: Count
-    head_size: Count
-    kv_heads: Count | None = None  # fewer than `heads` for grouped attention
+    heads: Size
+    head_size: Size
+    kv_heads: Size | None = None  # fewer than `heads` for grouped attention
     scale: Positive | None = None  # of the scores, in place of the one that `score` implies
     bias: bool = True
     out_bias: bool | None = None  # of the last projection, if it differs from `bias`
@@ -83,6 +84,10 @@ class Attention(Mixer):
         return self.kv_heads or self.heads
 
     def check(self) -> None:
+        if self.heads * self.head_size > MAX_SIZE:
+            raise RegardError(
+                f"{self.heads:,} heads of {self.head_size:,} are over the limit of {MAX_SIZE:,} channels."
+            )
         if self.heads % self.key_heads:
             raise RegardError(f"{self.heads} heads cannot share {self.key_heads} key-value heads evenly.")
         if self.norm and self.norm.kind != "rms":
@@ -96,7 +101,7 @@ class Attention(Mixer):
 
 
 class FeedForward(Part):
-    hidden: Count
+    hidden: Size
     activation: Activation = "relu"
     gated: bool = False
     bias: bool = True
@@ -129,13 +134,13 @@ class Layer(Part):
 
 
 class Stack(Part):
-    layers: tuple[Layer, ...]
+    layers: Annotated[tuple[Layer, ...], Field(max_length=MAX_LAYERS)]
     positions: Positions
     norm: Norm = Norm()
     norm_placement: Literal["before", "after"] = "before"  # "before" also ends the stack with a norm
     embedding_scale: Positive = 1.0
     embedding_norm: bool = False
-    token_types: Index = 0
+    token_types: Annotated[Index, Field(le=MAX_SIZE)] = 0
     max_length: Count | None = None
     inputs: Inputs | None = None  # what an encoder reads, if not token ids
     residual: bool = True  # without, each sublayer's output replaces its input
@@ -221,15 +226,15 @@ class Classifier(Part):
 class Projection(Part):
     """From hidden states to one vector for each sequence."""
 
-    size: Count
+    size: Size
     reads: Literal["first", "last", "mean"] = "first"
 
 
 class Spec(Part):
     """An encoder, a decoder or both, over one vocabulary. A decoder is causal, and an encoder is not."""
 
-    vocabulary: Index  # 0 if no stack reads token ids
-    width: Count
+    vocabulary: Annotated[Index, Field(le=MAX_VOCABULARY)]  # 0 if no stack reads token ids
+    width: Size
     encoder: Stack | None = None
     decoder: Stack | None = None
     head: Head | None = None

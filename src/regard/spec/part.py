@@ -12,9 +12,12 @@ from pydantic_core import core_schema
 
 from regard.errors import RegardError
 
+MAX_SIZE = 1 << 20  # of a tensor along one axis, other than the vocabulary's
 MAX_NESTING = 32  # of the JSON form. A spec has about eight levels
 
 Count = Annotated[int, pydantic.Field(ge=1, le=2**31)]
+Size = Annotated[int, pydantic.Field(ge=1, le=MAX_SIZE)]
+Side = Annotated[int, pydantic.Field(ge=1, le=8192)]  # of an image, in pixels
 Index = Annotated[int, pydantic.Field(ge=0, le=2**31)]
 Number = Annotated[float, pydantic.Field(allow_inf_nan=False)]
 Positive = Annotated[Number, pydantic.Field(gt=0)]

@@ -2,7 +2,7 @@
 
 from regard.errors import RegardError
 from regard.spec.model import Pattern, Role
-from regard.spec.part import Count, Index
+from regard.spec.part import Count, Index, Size
 
 
 class Window(Pattern):
@@ -31,8 +31,8 @@ class Blocks(Pattern):
 class Linformer(Pattern):
     """Keys and values are projected along the sequence, from up to `length` to `rank` (Wang et al., 2020)."""
 
-    rank: Count
-    length: Count
+    rank: Size
+    length: Size
 
     @property
     def longest(self) -> int:
@@ -51,7 +51,7 @@ class Linformer(Pattern):
 class Performer(Pattern):
     """The softmax is estimated from positive random features (Choromanski et al., 2021)."""
 
-    features: Count
+    features: Size
     seed: Index = 0
 
     @property

@@ -1,7 +1,7 @@
 """The ways in which a stack can tell where a token stands."""
 
 from regard.errors import RegardError
-from regard.spec.part import Count, Index, Part, Positive
+from regard.spec.part import Count, Index, Part, Positive, Size
 
 
 class Positions(Part):
@@ -44,7 +44,7 @@ class Sinusoidal(Positions):
 class Learned(Positions):
     """A trained vector for each position, added to the embeddings."""
 
-    length: Count
+    length: Size
 
     @property
     def longest(self) -> int:
@@ -54,9 +54,9 @@ class Learned(Positions):
 class Relative(Positions):
     """A trained bias for each head and bucket of distance, shared by all layers (Raffel et al., 2020)."""
 
-    buckets: Count = 32
-    max_distance: Count = 128
-    heads: Count | None = None  # in the table, if layers pick theirs with `bias_rows`
+    buckets: Size = 32
+    max_distance: Size = 128
+    heads: Size | None = None  # in the table, if layers pick theirs with `bias_rows`
 
     def check(self) -> None:
         if self.buckets < 4 or self.max_distance <= self.buckets // 2:
@@ -66,8 +66,8 @@ class Relative(Positions):
 class Alibi(Positions):
     """Each head's scores fall in proportion to distance, at its own fixed slope (Press et al., 2022)."""
 
-    length: Count = 32_768  # of the table of distances
-    heads: Count | None = None  # in the table, if layers pick theirs with `bias_rows`
+    length: Size = 32_768  # of the table of distances
+    heads: Size | None = None  # in the table, if layers pick theirs with `bias_rows`
 
     @property
     def longest(self) -> int:
@@ -110,7 +110,7 @@ class Rotary(Positions):
 
     base: Positive = 10_000.0
     scaling: RotaryScaling | None = None
-    channels: Count | None = None  # of each head that turn, if not all: those of the first pairs
+    channels: Size | None = None  # of each head that turn, if not all: those of the first pairs
     interleaved: bool = False  # pairs are channels 2i and 2i + 1; else i and i + head_size / 2
 
     def check(self) -> None:

@@ -4,23 +4,23 @@ from typing import Literal
 
 from regard.errors import RegardError
 from regard.spec.model import Mixer, Role
-from regard.spec.part import Count
+from regard.spec.part import Size
 
 
 class Recurrent(Mixer):
     """An Elman RNN, a GRU or an LSTM. In an encoder there are two, and one reads backward."""
 
     cell: Literal["rnn", "gru", "lstm"]
-    hidden: Count
+    hidden: Size
 
 
 class StateSpace(Mixer):
     """Mamba's selective state-space layer (Gu and Dao, 2023)."""
 
-    hidden: Count  # channels, usually twice the model's width
-    state: Count = 16  # numbers for each channel
-    convolution: Count = 4  # tokens that it spans
-    rank: Count | None = None  # of the projection that gives the step sizes; by default a sixteenth of the width
+    hidden: Size  # channels, usually twice the model's width
+    state: Size = 16  # numbers for each channel
+    convolution: Size = 4  # tokens that it spans
+    rank: Size | None = None  # of the projection that gives the step sizes; by default a sixteenth of the width
 
     def check_role(self, role: Role) -> None:
         if role != "decoder":

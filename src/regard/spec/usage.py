@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypedDict
 from pydantic import Field
 
 from regard.errors import RegardError
-from regard.spec.part import Count, Index, Number, Part, Positive, check_names
+from regard.spec.part import Count, Index, Number, Part, Positive, Side, check_names, checked
 
 MAX_BEAMS = 256
 MAX_DRAFT = 64
@@ -87,6 +87,8 @@ class Decoding(Part):
         """These settings with a user's on top. A default that contradicts what the user asks for gives way."""
         check_names(options, Options.__annotations__, "option")
         given = {name: value for name, value in options.items() if value is not None}
+        for name in given.keys() & {"beams", "temperature"}:  # which are looked at before the rest are checked
+            checked(given[name], self._fields()[name], name)
         for name in given.keys() & {"stop", "ban", "require"}:
             given[name] = _as_tuple(given[name])
         if isinstance(given.get("require"), tuple):
@@ -94,7 +96,7 @@ class Decoding(Part):
         yielded: dict[str, Any] = {}
         if given.get("temperature"):
             yielded["beams"] = 1
-        elif given.get("beams", 1) != 1 or given.get("require"):
+        elif given.get("beams", 1) != 1 or (isinstance(given.get("require"), tuple) and given["require"]):
             yielded |= {"temperature": 0.0, "beams": self.beams if self.beams > 1 else 4}
         elif given.keys() & {"top_k", "top_p", "min_p"} and not self.temperature:
             yielded |= {} if "temperature" in given else {"temperature": 1.0, "beams": 1}
@@ -135,7 +137,7 @@ class Pooling(Part):
 class Picture(Part):
     """How an image becomes numbers: it is resized, then each channel is `(scale * value - mean) / spread`."""
 
-    shortest: Count | None = None  # resize the shorter side to this and keep the centre; else squeeze the whole
+    shortest: Side | None = None  # resize the shorter side to this and keep the centre; else squeeze the whole
     resample: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] = "bilinear"
     scale: Positive = 1 / 255
     mean: Annotated[tuple[Number, ...], Field(min_length=1)] = (0.5,)  # one for each channel, or one for all

@@ -10,6 +10,7 @@ import torch
 import regard
 from regard import nn
 from regard.checkpoints.load import Checkpoint
+from regard.checkpoints.memory import check_memory
 from regard.data.batches import batches
 from regard.data.records import Record
 from regard.errors import RegardError
@@ -89,6 +90,7 @@ def _starting_point(objective: Objective, split: Split, folder: Path) -> tuple[S
             (folder / TOKENIZER).write_text(base.runtime.tokenizer.definition, "utf-8")
         return spec, base.usage
     spec = _adapted(objective, recipe.spec or preset(recipe.preset or objective.preset), labels)
+    check_memory(spec)
     if not spec.vocabulary:
         return spec, Usage()
     size, spaced = max(300, recipe.vocabulary or spec.vocabulary), spec.encoder is not None
@@ -118,16 +120,27 @@ class _Encoder:
     def encode(self, records: Iterable[Record]) -> Iterator[Example]:
         objective, tokenizer = self._objective, self._runtime.optional_tokenizer
         unknown = tokenizer.unknown_token if tokenizer else None
-        for batch in batches(records, ENCODED_AT_ONCE, lambda record: 16 + sum(map(len, objective.texts(record)))):
+        for batch in batches(
+            filter(self._may_fit, records), ENCODED_AT_ONCE, lambda record: 16 + sum(map(len, objective.texts(record)))
+        ):
             for line, example in objective.encode(self._runtime, batch):
                 sides = list(example.tokens), [] if objective.reads_images else list(example.source)
                 if not objective.is_running_text and max(map(len, sides)) > self._limit:
-                    self.overlong.add(line)
-                    self.overlong_lines.add(line)
+                    self._drop(line)
                 elif sides[0]:
                     self._tokens += sum(map(len, sides))
                     self._unknown += 0 if unknown is None else sum(side.count(unknown) for side in sides)
                     yield example
+
+    def _may_fit(self, record: Record) -> bool:
+        texts = () if self._objective.is_running_text else self._objective.texts(record)
+        if is_over := any(self._runtime.tokenizer.is_far_over(text, self._limit) for text in texts):
+            self._drop(record.line)
+        return not is_over
+
+    def _drop(self, line: int) -> None:
+        self.overlong.add(line)
+        self.overlong_lines.add(line)
 
     def unknown_notes(self) -> list[str]:
         if self._runtime.optional_tokenizer is None:

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from regard.data.files import read_whole
+from regard.data.files import checked_path, read_whole
 from regard.errors import RegardError
 from regard.spec import Spec
-from regard.spec.part import Count, Index, Number, Part, Positive, check_names
+from regard.spec.part import Count, Index, Number, Part, Positive, Size, check_names
 from regard.spec.usage import Text
 
 TaskName = Literal["translation", "lm", "mlm", "chat", "classification", "images", "captions"]
@@ -26,6 +26,7 @@ FILES = *TRAINING_FILES, *VALIDATION_FILES, "exclude"
 # These change how a run is carried out, and not what it computes, so they may differ when it resumes.
 CIRCUMSTANCES = "out", "device", "threads", "recompute", "shard", "save_seconds", "quiet"
 MAX_RECIPE = 1 << 20  # characters
+MAX_DOTS = 4096  # tomllib takes time and memory by the square of a key's parts
 
 
 def _setting(about: str, default: Any = None) -> Any:
@@ -66,7 +67,7 @@ class Recipe(Part):
     steps: Count | None = _setting("Optimiser steps to take.")
     epochs: Positive | None = _setting("Passes over the data, in place of --steps.")
     batch_tokens: Count | None = _setting("Tokens in each step, across all processes.")
-    accumulation: Count = _setting("Pieces to cut each step's batch into, to save memory.", 1)
+    accumulation: Size = _setting("Pieces to cut each step's batch into, to save memory.", 1)
     optimiser: Literal["adamw", "muon"] | None = _setting("Muon moves the layers' matrices, and AdamW the rest.")
     rate: Annotated[Positive, Field(le=10)] | None = _setting("The peak learning rate.")
     warmup: Index | None = _setting("Steps over which the rate rises.")
@@ -95,11 +96,6 @@ class Recipe(Part):
     quiet: bool = _setting("Print no notes and no progress.", False)
 
     def check(self) -> None:
-        for name in (*FILES, "out", "base"):
-            if any(min(path) < " " for path in _as_tuple(getattr(self, name))):
-                raise RegardError(
-                    f"{name} is {getattr(self, name)!r}, with a control character. Write a Windows path with / for \\."
-                )
         for names in (
             ("base", "preset", "spec"),
             ("steps", "epochs"),
@@ -131,7 +127,7 @@ class Recipe(Part):
     def of(cls, file: str | os.PathLike[str] | None, settings: Mapping[str, Any]) -> Self:
         """The file's settings, if there is a file, with these on top."""
         given = {name: _plain(value) for name, value in settings.items() if value is not None}
-        values = _read(Path(file)) if file else {}
+        values = {} if file is None else _read(checked_path(file, "recipe"))
         for rivals in ({"steps", "epochs"}, {"base", "preset", "spec"}):
             values = {name: value for name, value in values.items() if not (name in rivals and rivals & given.keys())}
         values |= given
@@ -142,7 +138,13 @@ class Recipe(Part):
                 raise RegardError(f"Say {what}: give {name}.")
         if isinstance(values.get("exclude"), str):
             values["exclude"] = (values["exclude"],)
-        return cls(**values)
+        recipe = cls(**values)
+        for name in (*FILES, "out", "base"):
+            for path in _as_tuple(getattr(recipe, name)):
+                if min(path) < " ":  # TOML and Python read the \t of C:\train.txt as a tab
+                    raise RegardError(f"{name} is {path!r}, with a control character. Write a Windows path with /.")
+                checked_path(path, name)
+        return recipe
 
     def files(self) -> dict[str, tuple[Path, ...]]:
         return {name: tuple(map(Path, _as_tuple(getattr(self, name)))) for name in FILES if getattr(self, name)}
@@ -165,11 +167,13 @@ def _at_home(path: str) -> Path:
 def _read(path: Path) -> dict[str, Any]:
     """Files that a recipe names lie relative to it."""
     text = read_whole(path, limit=MAX_RECIPE)
+    if text.count(".") > MAX_DOTS:
+        raise RegardError(f"{path} is over a recipe's limit of {MAX_DOTS:,} dots. Give so large a spec in Python.")
     try:
         spelt = tomllib.loads(text)
         values = {name.lower().replace("-", "_"): _plain(value) for name, value in spelt.items()}
     except (ValueError, RecursionError) as error:
-        hint = " Write a Windows path with / for \\." * ("\\" in text)
+        hint = " Write a Windows path with /." * ("\\" in text)
         raise RegardError(f"{path} is not valid TOML: {error}.{hint}") from None
     if len(values) < len(spelt):
         raise RegardError(f"{path} gives a setting twice, in two spellings. Keep one.")

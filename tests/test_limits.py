@@ -1,0 +1,82 @@
+"""Past a limit, the refusal comes before the work. An input here is endless, or else far more than would be done."""
+
+import gzip
+import itertools
+from dataclasses import replace
+
+import pytest
+from training_data import DECODER, pairs, parallel
+
+import regard
+from regard import RegardError, spec
+from regard.data import files, objects
+from regard.data.tokenizer import Tokenizer
+from regard.documents.formats import read_document
+from regard.training.recipe import Recipe
+
+
+@pytest.mark.parametrize("format", ["wrapped", "srt", "vtt"])
+def test_a_paragraph_with_no_end(format):
+    with pytest.raises(RegardError, match="from line 2 runs past the limit of 4,194,304"):
+        list(read_document(itertools.chain("\n", itertools.repeat("word " * 100 + "\n")), format))
+
+
+def test_a_small_gzipped_file_of_gigabytes(tmp_path, monkeypatch):
+    (path := tmp_path / "a.json.gz").write_bytes(gzip.compress(b"[") + gzip.compress(b'{"a": 1},\n' * 10**5) * 4000)
+    with pytest.raises(RegardError, match="over the limit of 16,777,216"):
+        files.read_whole(path)
+    monkeypatch.setattr(objects, "MAX_ARRAY", 1000)
+    with pytest.raises(RegardError, match=r"The array in .* over the limit of 1,000"):
+        list(objects.stream_objects(path, None))
+
+
+def test_a_subtitle_of_spaces_is_read():
+    source = ["00:00:01,000 --> 00:00:02,000\n", "a\n", " " * 10**6 + "b\n"]
+    assert sum(not isinstance(item, str) for item in read_document(source, "srt")) == 1
+
+
+def test_endless_nesting(tmp_path):
+    nested = {"type": "Positions"}
+    for _ in range(600):
+        nested = {"type": "Combined", "parts": [nested]}
+    with pytest.raises(RegardError, match="nested past the limit"):
+        spec.Positions.from_json(nested)
+    (path := tmp_path / "run.toml").write_text("a." * 5000 + "a = 1")
+    with pytest.raises(RegardError, match="limit of 4,096 dots"):
+        Recipe.of(path, {})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: spec.Relative(max_distance=2**31),
+        lambda: spec.Attention(2**20, 2**20),
+        lambda: spec.Patches(2**20, 16),
+        lambda: replace(DECODER, width=2**31),
+        lambda: replace(DECODER.decoder, layers=DECODER.decoder.layers * 5000),
+    ],
+)
+def test_a_size_that_no_model_has(make):
+    with pytest.raises(RegardError, match=r"less than or equal|over the limit|at most"):
+        make()
+
+
+@pytest.fixture
+def nothing_long_is_tokenised(monkeypatch):
+    def short_only(self, texts, *arguments, encode=Tokenizer.encode, **keywords):
+        assert all(len(text) < 10**5 for text in texts)
+        return encode(self, texts, *arguments, **keywords)
+
+    monkeypatch.setattr(Tokenizer, "encode", short_only)
+
+
+def test_a_huge_example_is_left_out(tmp_path, saved, nothing_long_is_tokenised, capsys):
+    settings = parallel(tmp_path, [("one " * 10**5, "eins"), *pairs(40)]) | {"steps": 1, "quiet": False}
+    regard.train(**settings | {"spec": None, "base": saved("t5")[1], "prefix": ""})
+    assert "tokens: 1 (line 1)" in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_model_that_no_memory_holds(tmp_path):
+    huge = replace(DECODER, vocabulary=2**24, width=2**20)
+    with pytest.raises(RegardError, match="GB of memory"):
+        regard.train("lm", data=parallel(tmp_path)["source"], spec=huge, out=tmp_path / "run")
