@@ -11,7 +11,9 @@ import regard
 from regard import RegardError, spec
 from regard.data import files, objects
 from regard.data.tokenizer import Tokenizer
+from regard.documents import sentences
 from regard.documents.formats import read_document
+from regard.documents.marked import Marked
 from regard.training.recipe import Recipe
 
 
@@ -33,6 +35,11 @@ def test_a_small_gzipped_file_of_gigabytes(tmp_path, monkeypatch):
 def test_a_subtitle_of_spaces_is_read():
     source = ["00:00:01,000 --> 00:00:02,000\n", "a\n", " " * 10**6 + "b\n"]
     assert sum(not isinstance(item, str) for item in read_document(source, "srt")) == 1
+
+
+def test_a_long_line_is_cut_into_the_sentences_that_short_ones_are():
+    expected = [f"Dr. Smith paid {at}.5 dollars{' again' * (at % 7)}. " for at in range(1000)]
+    assert [part.text for part in sentences.split(Marked("".join(expected)), "en")] == expected
 
 
 def test_endless_nesting(tmp_path):

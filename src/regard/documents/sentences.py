@@ -10,6 +10,7 @@ from regard.data.words import LETTER
 from regard.documents.marked import BREAK, CLOSE, OPEN, SIGN, WORD, Marked, join
 
 MAX_SENTENCE = 600  # characters. A longer one is cut, at the end of a clause if it has one
+_WINDOW, _LOOKAHEAD = 4096, 256  # characters
 
 _GAP = re.compile(r"[\t\n\v\f\r\x1c-\x1e\x85\u2028\u2029]\s*| {3,}")  # layout, which no sentence crosses
 # sentencex never cuts inside quotation marks or brackets, and a model drops the end of a long speech. So it is shown
@@ -54,8 +55,7 @@ def _starts(text: str, language: str) -> Iterator[int]:
 
 def _sentence_starts(text: str, language: str) -> Iterator[int]:
     shown, previous = _HIDDEN.sub(" ", text).replace(WORD, "X"), 0
-    for sentence in sentencex.get_sentence_boundaries(language, shown)[1:]:
-        start = sentence["start_index"]
+    for start in _boundaries(shown, language):
         end = previous + len(shown[previous:start].rstrip())
         if text[start : start + 1].islower() and text[end:start].strip(f" {BREAK}"):
             continue  # as in: "Go!" he said.
@@ -64,6 +64,17 @@ def _sentence_starts(text: str, language: str) -> Iterator[int]:
         opening = _OPENING.search(text, max(end, start - 16), start)
         yield opening.start() if opening else start
         previous = start
+
+
+def _boundaries(text: str, language: str) -> Iterator[int]:
+    """In windows, since sentencex takes quadratic time on some texts. Each opens at the last sentence found."""
+    first = 0
+    while first < len(text):
+        sure = _WINDOW - _LOOKAHEAD if first + _WINDOW < len(text) else _WINDOW
+        found = sentencex.get_sentence_boundaries(language, text[first : first + _WINDOW])[1:]
+        starts = [first + each["start_index"] for each in found if 0 < each["start_index"] <= sure]
+        yield from starts
+        first = starts[-1] if starts and sure < _WINDOW else first + sure
 
 
 def _best_cut(text: str, first: int, last: int) -> int:
