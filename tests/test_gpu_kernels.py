@@ -163,8 +163,11 @@ def test_ranking(vocabulary, wanted):
     st.sampled_from([0.0, 0.2]),
 )
 def test_sampling_is_the_plain_op_s(temperature, top_k, top_p, min_p):
-    logits, sampling = random(20, 90) * 2, torch.tensor([[temperature, top_k, top_p, min_p, 0]] * 20, device=DEVICE)
-    logits[:, 7], sampling[1:, 4] = -torch.inf, torch.rand(19)
+    logits, sampling = (
+        random(20, 90) * 2,
+        torch.tensor([[temperature, top_k, top_p, min_p, 0, 3, -1]] * 20, device=DEVICE),
+    )
+    logits[:, 7], sampling[1:, 4] = -torch.inf, torch.randint(2**24, (19,))
     with using(FusedBackend(Trials(DEVICE, torch.float32))):
         found = ops.choose(logits, sampling, 40)
     wanted = ops.choose(logits, sampling, 40)

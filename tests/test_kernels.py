@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import rules
+import scipy.stats
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import Parameter
 
@@ -249,22 +250,46 @@ def test_a_previewed_vocabulary_gives_the_exact_order(stored_narrow):
     torch.testing.assert_close(rough.logprobs, exact.logprobs, atol=0.03, rtol=0)
 
 
-@given(
-    seeds,
-    st.sampled_from([2, 33, 5000]),
-    st.sampled_from([0, 1, 7]),
-    st.sampled_from([1, 0.9, 0.2]),
-    st.sampled_from([0, 0.1]),
-)
-def test_choose(seed, vocabulary, top_k, top_p, min_p):
+cuts = st.tuples(st.sampled_from([0, 1, 7, 50]), st.sampled_from([1, 0.9, 0.2]), st.sampled_from([0, 0.1]))
+
+
+def sampling_of(temperatures, cut, barred):
+    keys = torch.randint(2**24, (len(temperatures),)).tolist()
+    return torch.tensor([[each, *cut, key, barred, *[-1] * 7] for each, key in zip(temperatures, keys, strict=True)])
+
+
+@given(seeds, st.sampled_from([3, 33, 5000]), cuts, st.sampled_from([-1, 1]))
+def test_choose(seed, vocabulary, cut, barred):
     torch.manual_seed(seed)
     logits = torch.randn(50, vocabulary) * 3
     logits[:, 0] = -torch.inf
-    sampling = torch.tensor([[0.8 * (row % 5 > 0), top_k, top_p, min_p, torch.rand(())] for row in range(50)])
+    sampling = sampling_of([0.0, 1e-6, 0.8, 1.0, 30.0] * 10, cut, barred)
     actual, expected = kernel("choose", logits, sampling, 1), plain("choose", logits, sampling, 1)
-    assert (actual[0] != expected[0]).sum() <= 1  # a draw may fall within rounding of the edge between two tokens
+    assert torch.equal(actual[0], expected[0]) and barred not in actual[0][sampling[:, 0] > 0]
     assert torch.equal(actual[1], logits.gather(1, actual[0]))
     assert_near(actual[2], expected[2])
+
+
+@settings(max_examples=12)
+@given(seeds, cuts, st.sampled_from([0.1, 1.0]))
+def test_a_previewed_vocabulary_gives_the_exact_draws(seed, cut, scale):
+    torch.manual_seed(seed)
+    weight, x, bias = Parameter(torch.randn(9000, 96) / 3 + torch.randn(96)), torch.randn(120, 96), torch.randn(9000)
+    bias[5] = 9
+    arguments = x, weight, bias, scale, sampling_of([1e-6, 0.3, 0.8, 1.0, 1.5, 30.0] * 20, cut, 5)
+    (tokens, logprobs), expected = kernel("sample", *arguments), plain("sample", *arguments)
+    same = tokens == expected[0]
+    assert (~same).sum() <= (cut[1] < 1)  # top-p's cut comes from a sum of previews
+    torch.testing.assert_close(logprobs[same].double(), expected[1][same], atol=0.03, rtol=0)
+
+
+def test_rare_tokens_are_drawn_as_often_as_they_should_be():
+    torch.manual_seed(0)
+    probabilities = torch.full((20_001,), 0.1 / 20_000).index_fill(0, torch.tensor(77), 0.9)
+    sampling = sampling_of([1.0] * 20_000, (0, 1, 0), -1)
+    tokens = kernel("choose", probabilities.log().expand(20_000, -1), sampling, 1)[0]
+    rare = tokens[tokens != 77]
+    assert abs(len(rare) - 2000) < 130 and scipy.stats.kstest(rare / 20_001, "uniform").pvalue > 1e-3
 
 
 @given(seeds, st.lists(st.integers(1, 9), min_size=1, max_size=20), st.booleans())

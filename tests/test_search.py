@@ -1,6 +1,7 @@
 """Decoding, against transformers' `generate` and its logits processors."""
 
 import collections
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from transformers import generation
 
 import regard
 from regard import RegardError
-from regard.tasks.generate import Generation, Transcript
+from regard.tasks.generate import Generation, Transcript, generate
 
 THEIR_NAMES = {"beams": "num_beams", "n": "num_return_sequences", "no_repeat_ngram": "no_repeat_ngram_size"}
 THEIR_NAMES |= {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
@@ -104,6 +105,20 @@ def test_presence_and_frequency_penalties_count_only_what_was_written(saved):
     model, lengths = regard.load(folder), {"min_tokens": 25, "max_tokens": 25}
     assert model.generate(prompt, presence_penalty=0.4, frequency_penalty=0.3, **lengths).tokens == written
     assert model.generate(prompt, **lengths).tokens != written
+
+
+@pytest.mark.parametrize("logprobs", [False, True])
+@pytest.mark.parametrize("count", [2, 30])
+def test_sampling_keeps_to_bans_and_the_least_length(saved, count, logprobs):
+    model, options = regard.load(saved("llama")[1]), {"temperature": 1.0, "top_k": 3, "n": 40, "seed": 0}
+    logits = model.logits([5, 6])[-1].index_fill(0, torch.tensor(tiny.END), -torch.inf)
+    ranked = logits.argsort(descending=True).tolist()
+    decoding = model.usage.decoding.override(options | {"min_tokens": 30, "max_tokens": 30, "logprobs": logprobs})
+    banning = replace(decoding, banned_tokens=tuple((token,) for token in ranked[:count]))
+    (output,) = generate(model.runtime, [[5, 6]], banning)
+    samples = [each.tokens for each in (output, *output.alternatives)]
+    assert {tokens[0] for tokens in samples} == set(ranked[count : count + 3])
+    assert all(len(tokens) == 30 and {tiny.END, *ranked[:count]}.isdisjoint(tokens) for tokens in samples)
 
 
 def test_seeds(saved):

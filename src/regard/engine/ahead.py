@@ -41,7 +41,7 @@ def run_ahead(
     searches, sizes = [search for search, _, _ in step.readers], [end - first for _, first, end in step.readers]
     slots, firsts = np.vstack(([step.slots], later_slots)), np.repeat([first for _, first, _ in step.readers], sizes)
     places = np.column_stack((np.arange(len(firsts)) - firsts, firsts, np.repeat(sizes, sizes)))
-    samples = any(search.needs is Needs.LOGITS for search in searches)
+    samples = any(search.needs >= Needs.DRAW for search in searches)
     # These depend on how much a search has written, so they are all worked out before any has moved on.
     barred = [np.repeat(each, sizes, 0) for each in _barred(searches, len(slots))]
     draws = [np.repeat([search.sampling(at) for search in searches], sizes, 0) for at in range(len(slots) * samples)]

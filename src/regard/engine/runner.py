@@ -124,7 +124,7 @@ class Runner:
         """The candidates for each of the step's readers. Made one at a time, they give the collector little to do."""
         with self._working():
             self.prepare(step, slot_count)
-        groups: tuple[list[int], ...] = [], [], []  # the rows to predict from, by what their searches need
+        groups: tuple[list[int], ...] = [], [], [], []  # the rows to predict from, by what their searches need
         wanted = step.wanted
         for search, first, end in step.readers:
             groups[search.needs].extend(range(first, end))
@@ -134,14 +134,14 @@ class Runner:
             sampling = np.array([search.sampling() for search, rows in needy for _ in range(rows)], np.float32)
             edited = np.repeat([search.edits for search, _ in needy], [rows for _, rows in needy])
             first_sampling = np.where(edited[:, None], np.array(GREEDY, np.float32), sampling)
+        draws = [search.sampling() for search, _, _ in step.readers if search.needs is Needs.DRAW]
+        settings = np.array(draws, np.float32) if draws else _NO_SAMPLING, first_sampling
         needs = tuple(need for need in _NEEDS if groups[need])
         whole = any(search.reads_rows for search, _ in needy)
         inputs = step.tokens, step.positions, step.slots, segment_table(step.queries, step.lengths), step.ends
-        outputs = self._run(
-            (self._decode, wanted, needs, whole), *inputs, *self._context(step), first_sampling, *groups
-        )
+        outputs = self._run((self._decode, wanted, needs, whole), *inputs, *self._context(step), *settings, *groups)
         chosen = [output[: len(sampling)] for output in outputs[-3 - whole :]] if needy else []
-        others, done = iter(self._choose(needy, sampling, wanted, *chosen) if needy else ()), [0, 0]
+        others, done = iter(self._choose(needy, sampling, wanted, *chosen) if needy else ()), [0, 0, 0]
         for search, first, end in step.readers:
             if search.needs is Needs.LOGITS:
                 found = next(others)
@@ -173,8 +173,9 @@ class Runner:
         return graphs.start(fed, positions, slots, table, slots, *rest, *guidance)
 
     def _decode_ahead(self, wanted: int, need: Needs, most_rows: int, *inputs: Tensor) -> list[Tensor]:
-        *shared, rows, costs, barred, places = inputs
-        tokens, values, *normalisers = found = self._decode(wanted, (need,), False, *shared, *[rows] * len(Needs))
+        *shared, sampling, rows, costs, barred, places = inputs
+        found = self._decode(wanted, (need,), False, *shared, sampling, sampling, *[rows] * len(Needs))
+        tokens, values, *normalisers = found
         return [*foresee(tokens, values, next(iter(normalisers), None), costs, barred, places, most_rows), *found]
 
     def _decode(
@@ -191,6 +192,7 @@ class Runner:
         states_after: Tensor,
         source_table: Tensor,
         source_ends: Tensor,
+        draws: Tensor,
         sampling: Tensor,
         *groups: Tensor,
     ) -> list[Tensor]:
@@ -203,6 +205,8 @@ class Runner:
             if need is Needs.LOGITS:
                 logits = self._head(states)
                 outputs += *ops.choose(logits, sampling, wanted), *[logits] * whole
+            elif need is Needs.DRAW:
+                outputs += self._head.sample(states, draws)
             else:
                 outputs += self._head.predict(states, wanted, rough=need is Needs.ORDER)[:2]
         return outputs

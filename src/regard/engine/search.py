@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 from regard.engine.phrases import Phrase, WordParts
 from regard.engine.rules import Rules
 from regard.errors import RegardError
+from regard.kernels.cpu.sampling import MOST_BARRED
 from regard.spec import Decoding
 
 NOT_NUMBERS = "The model gave values that are not numbers. Its weights hold NaN or infinity."
-GREEDY = (0.0, 0.0, 1.0, 0.0, 0.0)  # as a row of `ops.choose`'s sampling
+NONE_BARRED = (-1,) * MOST_BARRED
+GREEDY = (0.0, 0.0, 1.0, 0.0, 0.0, *NONE_BARRED)  # as a row of `ops.choose`'s sampling
 LOOKUP_SIZES = (3, 2)  # of the n-grams by which a draft is found in earlier text, tried in this order
 
 
@@ -64,7 +66,8 @@ class Needs(enum.IntEnum):
 
     ORDER = 0  # which tokens are best, and their log-probabilities roughly
     SCORES = 1  # those exactly
-    LOGITS = 2  # whole rows
+    DRAW = 2  # one token drawn at random, and its log-probability roughly
+    LOGITS = 3  # whole rows
 
 
 class Search(abc.ABC):
@@ -81,9 +84,11 @@ class Search(abc.ABC):
         self.written = 0  # new tokens so far, in each sequence
         self.results: list[Hypothesis] | None = None
         self.edits = self.rules.active or request.rivals > 0  # `edit` is where a search sees whole rows
-        self.needs = Needs.SCORES if self.decoding.logprobs else Needs.ORDER
-        if self.edits or self.decoding.temperature:
-            self.needs = Needs.LOGITS
+        if self.decoding.temperature:
+            self.edits = self.edits or len(self.barred(0)) > MOST_BARRED
+            self.needs = Needs.LOGITS if self.edits or self.decoding.logprobs else Needs.DRAW
+        else:
+            self.needs = Needs.LOGITS if self.edits else Needs.SCORES if self.decoding.logprobs else Needs.ORDER
 
     @property
     @abc.abstractmethod
@@ -148,12 +153,11 @@ class SingleSearch(Search):
         self._logprobs: list[float] = []
         self._rivals: list[list[tuple[int, float]]] = []
         self._random = random.Random(request.seed) if self.decoding.temperature else None
-        self._draws: list[float] = []  # by new token
-        drafts = self.decoding.speculate and self.needs is not Needs.LOGITS
+        self._keys: list[int] = []  # to the noise of each new token
+        drafts = self.decoding.speculate and self.needs < Needs.DRAW
         self._lookup = _Lookup(request.source or []) if drafts else None
         self._draft: list[int] = []
         self.rows = 1 + self.decoding.speculate if self._lookup else 1
-        self.edits = self.edits or bool(self._random and self._forbidden_ends())
 
     @property
     def wanted(self) -> int:
@@ -180,10 +184,11 @@ class SingleSearch(Search):
     def sampling(self, ahead: int = 0) -> tuple[float, ...]:
         if self._random is None:
             return GREEDY
-        while len(self._draws) <= self.written + ahead:
-            self._draws.append(self._random.getrandbits(24) / 2**24)  # exact in float32, and under 1
-        decoding, draw = self.decoding, self._draws[self.written + ahead]
-        return max(decoding.temperature, 1e-6), decoding.top_k, decoding.top_p, decoding.min_p, draw
+        while len(self._keys) <= self.written + ahead:
+            self._keys.append(self._random.getrandbits(24))  # exact in float32
+        decoding, key = self.decoding, self._keys[self.written + ahead]
+        barred = (*self.barred(ahead), *NONE_BARRED)[:MOST_BARRED]  # `edit` sees to any more
+        return max(decoding.temperature, 1e-6), decoding.top_k, decoding.top_p, decoding.min_p, key, *barred
 
     def edit(self, logits: NDArray[np.float32], normalisers: NDArray[np.float32]) -> None:
         if count := min(self.request.rivals, len(logits[0])):
@@ -191,7 +196,7 @@ class SingleSearch(Search):
             rivals = zip(tokens.tolist(), (logits[0, tokens] - normalisers[0]).tolist(), strict=True)
             self._rivals.append(sorted(rivals, key=lambda rival: -rival[1]))
         self.rules.apply(logits[0], self.sequence, len(self.request.prompt), 0.0)
-        logits[0, list(self._forbidden_ends())] = -np.inf
+        logits[0, self.barred(0)] = -np.inf
 
     def advance(self, candidates: Candidates) -> None:
         request = self.request

@@ -114,6 +114,9 @@ class Head(nn.Module):
         """The likeliest tokens and the targets' log-probabilities, without holding the logits."""
         return ops.predict(self.transform(x), self.weight, self.bias, self.scale, count, targets, rough)
 
+    def sample(self, x: Tensor, sampling: Tensor) -> tuple[Tensor, Tensor]:
+        return ops.sample(self.transform(x), self.weight, self.bias, self.scale, sampling)
+
     def loss(self, x: Tensor, targets: Tensor, smoothing: float = 0.0, share: float = 1.0) -> Tensor:
         """`share` times the cross-entropy summed over the rows, without holding the logits."""
         return ops.cross_entropy(self.transform(x), self.weight, self.bias, self.scale, targets, smoothing, share)

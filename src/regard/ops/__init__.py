@@ -1,6 +1,6 @@
 """The operations that a Transformer is made of. Each is defined in plain PyTorch, and a backend may run a kernel."""
 
-from regard.ops.decoding import Prediction, choose, predict, trace
+from regard.ops.decoding import Prediction, choose, predict, sample, trace
 from regard.ops.dropout import Dropout
 from regard.ops.layers import (
     activate,
@@ -43,6 +43,7 @@ __all__ = [
     "predict",
     "remember",
     "rotate",
+    "sample",
     "scan",
     "split_heads",
     "trace",

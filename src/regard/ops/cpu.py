@@ -21,6 +21,7 @@ from regard.kernels.cpu.functions import ACTIVATIONS
 from regard.kernels.cpu.memory import aligned, allocate
 from regard.kernels.cpu.ranking import Ranking
 from regard.kernels.cpu.rows import Rows
+from regard.kernels.cpu.sampling import SETTINGS
 from regard.kernels.cpu.sight import Sight
 from regard.kernels.cpu.tiles import PANEL, Product, tile_address
 from regard.kernels.cpu.vector import WIDE
@@ -34,6 +35,7 @@ from regard.ops.weights import column_order, table_of
 
 _PREVIEW_FROM = 8192  # tokens in a vocabulary, below which rescoring a shortlist saves nothing
 _NO_MATRIX = Matrix._make([0] * len(Matrix._fields))
+_NO_PROJECTION = Projection(None, Rows(None, 0), _NO_MATRIX, 0, None, 0)
 _ZEROS = aligned(np.zeros(PANEL, np.float32))
 
 
@@ -43,6 +45,10 @@ def _fits(tensor: Tensor | None, *shape: int | None, dtype: torch.dtype = torch.
 
 def _rows(tensor: Tensor | None) -> Rows:
     return Rows(None, 0) if tensor is None else Rows(tensor, tensor.stride(0))
+
+
+def _can_choose(rows: Tensor, vocabulary: int, sampling: Tensor) -> bool:
+    return 0 < vocabulary <= choose.MAX_VOCABULARY and _fits(sampling, len(rows), SETTINGS)
 
 
 class CpuBackend:
@@ -110,6 +116,9 @@ class CpuBackend:
         projection = self._projection(x, weight, bias, scale, activation, gated, rectified)
         if projection is None or dropout or not _fits(residual, len(x), projection.matrix.outputs):
             return NotImplemented
+        return self._linear(x, projection, residual)
+
+    def _linear(self, x: Tensor, projection: Projection, residual: Tensor | None) -> Tensor:
         out = self._tape.empty(x, projection.matrix.outputs)
         call = linear.LinearCall(projection, _rows(out), _rows(residual))
         self._tape.add(linear.linear, call, projection.matrix.panels)
@@ -129,10 +138,10 @@ class CpuBackend:
         if projection is None or count < 1 or not _fits(targets, len(x), dtype=torch.int64):
             return NotImplemented
         count = min(count, len(weight))
-        if not (rough and targets is None and self._weights.previews and len(weight) >= _PREVIEW_FROM):
+        if not (rough and targets is None and (previewing := self._preview(projection, weight))):
             return self._predict(x, projection, count, targets)[0]
         listed = min(count + rescore.SPARE_TOKENS, len(weight))
-        preview, normalisers = self._predict(x, projection._replace(matrix=self._weights.preview(weight)), listed, None)
+        preview, normalisers = self._predict(x, previewing, listed, None)
         shortlist, best = Ranking(preview.tokens, preview.logprobs), self._ranking(x, count)
         self._tape.add(rescore.rescore, rescore.RescoreCall(projection, listed, shortlist, normalisers, count, best))
         return Prediction(best.tokens, best.values, preview.target_logprobs)
@@ -152,17 +161,30 @@ class CpuBackend:
         return Prediction(best.tokens, best.values, scores), normalisers
 
     def choose(self, logits: Tensor, sampling: Tensor, count: int) -> Any:
-        if not (_fits(logits, None, None) and _fits(sampling, len(logits), 5) and count >= 1):
+        if not (_fits(logits, None, None) and _can_choose(logits, logits.shape[1], sampling) and count >= 1):
             return NotImplemented
-        rows, vocabulary = self._tape.count(logits), logits.shape[1]
-        if vocabulary > choose.MAX_VOCABULARY:
+        normalisers = self._tape.empty(logits)
+        return *self._choose(logits, sampling, min(count, logits.shape[1]), normalisers, _NO_PROJECTION), normalisers
+
+    def sample(self, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float, sampling: Tensor) -> Any:
+        exact = self._projection(x, weight, bias, scale)
+        if exact is None or not _can_choose(x, len(weight), sampling):
             return NotImplemented
-        best, normalisers = self._ranking(logits, min(count, vocabulary)), self._tape.empty(logits)
-        call = choose.ChooseCall(
-            rows, _rows(logits), vocabulary, _rows(sampling), best.tokens.shape[1], best, normalisers
-        )
+        preview = self._preview(exact, weight)
+        logits = self._linear(x, preview or exact, None)
+        return tuple(self._choose(logits, sampling, 1, None, exact if preview else _NO_PROJECTION))
+
+    def _choose(
+        self, logits: Tensor, sampling: Tensor, count: int, normalisers: Tensor | None, exact: Projection
+    ) -> Ranking:
+        rows, best = self._tape.count(logits), self._ranking(logits, count)
+        call = choose.ChooseCall(rows, _rows(logits), logits.shape[1], _rows(sampling), count, best, normalisers, exact)
         self._tape.add(choose.choose, call)
-        return best.tokens, best.values, normalisers
+        return best
+
+    def _preview(self, exact: Projection, weight: Tensor) -> Projection | None:
+        is_worthwhile = self._weights.previews and len(weight) >= _PREVIEW_FROM
+        return exact._replace(matrix=self._weights.preview(weight)) if is_worthwhile else None
 
     def _ranking(self, like: Tensor, count: int) -> Ranking:
         return Ranking(self._tape.empty(like, count, dtype=torch.int64), self._tape.empty(like, count))

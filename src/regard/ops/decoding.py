@@ -4,12 +4,17 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from regard.kernels.cpu.sampling import BARRED
+from regard.kernels.noise import RACE_RANGE
 from regard.ops.dispatch import op
+from regard.ops.dropout import random_words
 from regard.ops.layers import linear
 from regard.ops.layout import Segments
 
 RULED_OUT = -256.0  # a bias that leaves a token no probability in float32. It is finite, so the token can be required
+_MOST_SORTED = 1 << 23  # logits at once
 
 
 class Prediction(NamedTuple):
@@ -40,22 +45,50 @@ def predict(
     return Prediction(tokens[:, :count], values[:, :count], chosen)
 
 
+def drawn(logits: Tensor, sampling: Tensor) -> Tensor:
+    """`[rows, 1]`: a token from each row's distribution, with nothing read by the host.
+
+    A row of `sampling` is temperature, top-k, top-p, min-p, a key for the noise, and tokens that are barred, or -1.
+    The tokens race, each at its weight over an exponential variate, and so win in proportion to their weights.
+    """
+    step = max(1, _MOST_SORTED // logits.shape[1])
+    return torch.cat([_drawn(*chunk) for chunk in zip(logits.split(step), sampling.split(step), strict=True)])
+
+
+def _drawn(logits: Tensor, sampling: Tensor) -> Tensor:
+    (temperature, top_k, top_p, min_p, key), count = sampling[:, :BARRED].split(1, 1), logits.shape[1]
+    barred = sampling[:, BARRED:].long() % (count + 1)
+    logits = functional.pad(logits, (0, 1)).scatter(1, barred, -torch.inf)[:, :count]
+    weights = ((logits - logits.amax(1, keepdim=True)) / temperature.where(temperature > 0, 1)).exp()
+    allowed = torch.arange(count, device=logits.device) < top_k.where(top_k > 0, count)
+    ranked = weights.sort(descending=True).values * allowed
+    running = ranked.cumsum(1, dtype=torch.float64)
+    kept = (allowed & (running - ranked < top_p * running[:, -1:])).sum(1, keepdim=True)
+    floor = torch.maximum(ranked.gather(1, (kept - 1).clamp(min=0)), min_p)
+    shares = ((random_words(key[:, 0].long(), count) >> 1) + 0.5) / RACE_RANGE
+    return (weights * (weights >= floor) / -(-shares).log1p()).argmax(1, keepdim=True)
+
+
 @op
 def choose(logits: Tensor, sampling: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """The `count` best tokens of each row, their logits, and the row's log-sum-exp.
 
-    A row of `sampling` is temperature, top-k, top-p, min-p and a draw from [0, 1). Where the temperature is above
-    zero, the first token is the one that the draw selects.
+    Where the temperature is above zero, the first token is one that is `drawn`.
     """
-    tokens = logits.argsort(dim=-1, descending=True, stable=True)[:, :count].clone()
-    for row, (temperature, top_k, top_p, min_p, draw) in enumerate(sampling.tolist()):
-        if temperature > 0:
-            weights = ((logits[row].double() - logits[row].max()) / temperature).exp()
-            ranked = weights.sort(descending=True).values[: int(top_k) or None]
-            ranked = ranked[ranked.cumsum(0) - ranked < top_p * ranked.sum()]
-            running = (weights * (weights >= max(ranked[-1].item(), min_p))).cumsum(0)
-            tokens[row, 0] = torch.searchsorted(running, draw * running[-1], right=True)
+    tokens = logits.argsort(dim=-1, descending=True, stable=True)[:, :count]
+    tokens = torch.cat((drawn(logits, sampling).where(sampling[:, :1] > 0, tokens[:, :1]), tokens[:, 1:]), 1)
     return tokens, logits.gather(1, tokens), logits.logsumexp(-1)
+
+
+@op
+def sample(x: Tensor, weight: Tensor, bias: Tensor | None, scale: float, sampling: Tensor) -> tuple[Tensor, Tensor]:
+    """A token `drawn` for each row, and its log-probability, as `[rows, 1]`.
+
+    A kernel may preview the vocabulary, as `predict` does when `rough`. Only sums are then inexact: the softmax's,
+    and that by which top-p finds its cut.
+    """
+    tokens, logits, normalisers = choose(linear(x, weight, bias, scale=scale), sampling, 1)
+    return tokens, logits - normalisers[:, None]
 
 
 @op

@@ -19,9 +19,13 @@ class Dropout(NamedTuple):
 
     def factors(self, rows: Tensor, columns: int) -> Tensor:
         """For each of these row numbers and each column: 0 if it is dropped, else 1 / (1 - rate)."""
-        seeds = _scramble(rows[..., None] * noise.STRIDE + self.key)
-        draws = _scramble(seeds + torch.arange(columns, device=rows.device) * noise.STRIDE) >> noise.SPARE_BITS
+        draws = random_words(rows * noise.STRIDE + self.key, columns) >> noise.SPARE_BITS
         return (draws >= noise.threshold(self.rate)) / (1 - self.rate)
+
+
+def random_words(keys: Tensor, columns: int) -> Tensor:
+    """A row of 32-bit numbers for each key."""
+    return _scramble(_scramble(keys[..., None]) + torch.arange(columns, device=keys.device) * noise.STRIDE)
 
 
 def _scramble(x: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ _TRIALS: tuple[Options, ...] = (
     {"temperature": 0.0, "beams": 1},
     {"temperature": 0.0, "beams": 1, "logprobs": True},
     {"temperature": 1.0},
+    {"temperature": 1.0, "logprobs": True},
     {"temperature": 1.0, "repetition_penalty": 1.1},
     {"beams": 4},
 )

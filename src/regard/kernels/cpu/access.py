@@ -149,19 +149,31 @@ def transpose(_: Any, addresses: Any, offset: Any, target: Any, target_stride: A
     return types.void(addresses, types.int64, target, types.int64), emit
 
 
+def _store_kept(builder: Any, words: Any, kept: Any, out: Any) -> Any:
+    listed = call_intrinsic(builder, "llvm.experimental.vector.compress.v16i32", words.type, words, kept, words)
+    builder.store(listed, builder.bitcast(out, words.type.as_pointer()), align=1)
+    return builder.zext(builder.ctpop(builder.bitcast(kept, I16)), I64)
+
+
 @intrinsic
 def list_nonzero(_: Any, pointer: Any, first: Any, out: Any) -> Any:
     """Writes the indices of those of sixteen integers that are not zero, then rubbish. Returns their number."""
 
     def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-        integers, words = (
-            builder.load(_vector_pointer(builder, values[0], values[1], LANES), align=1),
-            ir.VectorType(I32, LANES),
-        )
-        kept = builder.icmp_signed("!=", integers, integers.type(None))
-        indices = builder.add(words(list(range(LANES))), broadcast(builder, builder.trunc(values[1], I32), LANES))
-        listed = call_intrinsic(builder, "llvm.experimental.vector.compress.v16i32", words, indices, kept, indices)
-        builder.store(listed, _vector_pointer(builder, values[2], I64(0), LANES), align=1)
-        return builder.zext(builder.ctpop(builder.bitcast(kept, I16)), I64)
+        integers = builder.load(_vector_pointer(builder, values[0], values[1], LANES), align=1)
+        lanes = ir.VectorType(I32, LANES)(list(range(LANES)))
+        indices = builder.add(lanes, broadcast(builder, builder.trunc(values[1], I32), LANES))
+        return _store_kept(builder, indices, builder.icmp_signed("!=", integers, integers.type(None)), values[2])
 
     return types.int64(pointer, types.int64, out), emit
+
+
+@intrinsic
+def store_at_least(_: Any, out: Any, x: Any, floor: Any) -> Any:
+    """Writes those of sixteen floats that reach the floor, then rubbish. Returns their number."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        kept = builder.fcmp_ordered(">=", values[1], broadcast(builder, values[2], LANES))
+        return _store_kept(builder, builder.bitcast(values[1], words_like(values[1])), kept, values[0])
+
+    return types.int64(out, x, types.float32), emit

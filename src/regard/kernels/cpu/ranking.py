@@ -48,16 +48,22 @@ def offer(ranking: Ranking, count: int, token: int, value: float) -> None:
 
 
 @inline
+def peak_of(logits: Floats, tokens: int) -> float:
+    peaks = splat(-math.inf, WIDE)
+    for index in range(0, tokens, WIDE):
+        peaks = maximum(load(logits, index, WIDE), peaks)
+    peak: float = max_lanes(peaks)
+    return peak
+
+
+@inline
 def summarise(logits: Floats, first_token: int, tokens: int, shortlist: Ranking, count: int) -> tuple[float, float]:
     """Offers a span's logits to the shortlist. Returns their peak, and their exponentials' sum relative to it.
 
     The logits must have room for one more vector after them.
     """
     store(logits, tokens, splat(-math.inf, WIDE))
-    peaks, totals = splat(-math.inf, WIDE), splat(0.0, WIDE)
-    for index in range(0, tokens, WIDE):
-        peaks = maximum(load(logits, index, WIDE), peaks)
-    peak = max_lanes(peaks)
+    peak, totals = peak_of(logits, tokens), splat(0.0, WIDE)
     for index in range(0, tokens, WIDE):
         totals += exp2((load(logits, index, WIDE) - peak) * LOG2_E)
     if peak >= shortlist.values[count - 1]:

@@ -10,9 +10,8 @@ from torch import Tensor
 from regard import ops
 from regard.ops.cuda.library import LibraryBackend
 from regard.ops.cuda.packed import Packing
-from regard.ops.cuda.sampling import drawn
 from regard.ops.cuda.trials import Trials
-from regard.ops.decoding import Prediction, foresee
+from regard.ops.decoding import Prediction, drawn, foresee
 from regard.ops.dispatch import plain
 from regard.ops.dropout import Dropout
 from regard.ops.layout import Segments

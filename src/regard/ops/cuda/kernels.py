@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from regard import ops
+from regard.kernels.cpu.sampling import SETTINGS
 from regard.kernels.cuda import attention, linear, ranking, rowwise
 from regard.ops.cuda.trials import Trials
 from regard.ops.layout import Segments, segment_table
@@ -111,7 +112,7 @@ def _try_attention(
 
 def _try_ranking(trials: Trials, logits: Tensor, count: int) -> Outcome:
     logits = trials.random(2, logits.shape[1], spread=3)  # with many ties
-    return list(ranking.best(logits, count)), list(ops.choose(logits, logits.new_zeros(2, 5), count))
+    return list(ranking.best(logits, count)), list(ops.choose(logits, logits.new_zeros(2, SETTINGS), count))
 
 
 KERNELS = {
