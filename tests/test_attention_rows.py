@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,14 +11,15 @@ from regard.ops.rule import Rule
 from regard.ops.tape import Tape
 
 
-def test_a_few_rows_take_shorter_ways_to_the_same_bits():
-    backend = CpuBackend(Tape(regard.build("tiny", "int8", threads=2).runtime.engine.weights))
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_a_few_rows_give_the_same_bits_as_many(precision):
+    backend = CpuBackend(Tape(regard.build("tiny", precision, threads=2).runtime.engine.weights))
 
     @given(st.integers(1, 6), st.integers(9, 400), st.booleans())
     def check(few, length, causal):
         generator = torch.Generator().manual_seed(length)
         queries = torch.randn(9, 3, 64, generator=generator)
-        keys, values = torch.randn(2, length, 3, 64, generator=generator).bfloat16()
+        keys, values = torch.randn(2, length, 3, 64, generator=generator)
 
         def last(count):
             segments = ops.Segments(torch.from_numpy(segment_table([count], [length])), torch.arange(length))

@@ -3,7 +3,7 @@
 import pytest
 import rules
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from regard import ops
@@ -32,7 +32,7 @@ def results(function, tensors):
     return [out.detach(), *torch.autograd.grad(out, [leaf for leaf in leaves if leaf is not None], weights.to(out))]
 
 
-def check(function, *shapes, precision="float32"):
+def check(function, *shapes, precision="float32", tolerance=None):
     """Also that the number of threads changes no bit."""
     torch.manual_seed(0)
     tensors = [shape and torch.randn(shape) for shape in shapes]
@@ -43,7 +43,7 @@ def check(function, *shapes, precision="float32"):
             runs.append(results(function, tensors))
     for one, three, wanted in zip(*runs, expected, strict=True):
         assert torch.equal(one, three)
-        assert (one - wanted).norm() <= TOLERANCES[precision] * (wanted.norm() + wanted.numel() ** 0.5)
+        assert (one - wanted).norm() <= (tolerance or TOLERANCES[precision]) * (wanted.norm() + wanted.numel() ** 0.5)
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
@@ -125,6 +125,18 @@ def test_attention_under_a_rule(lengths, rule, biased, dropout):
         *shapes,
         (4, 41) if biased else None,
     )
+
+
+@pytest.mark.parametrize("precision", ["int16", "bfloat16"])
+@settings(max_examples=12)
+@given(st.lists(st.sampled_from([97, 128, 161, 300]), min_size=1, max_size=2), st.booleans(), st.booleans(), dropouts)
+def test_long_attention_in_sixteen_bits(precision, lengths, causal, biased, dropout):
+    def attend(whole, bias):
+        parts = whole.unflatten(1, (-1, 80)).split([4, 2, 2], 1)
+        return ops.attention(*parts, ops.Layout.of(lengths).own, ops.Rule(80**-0.5, causal), bias, dropout)
+
+    shapes = (sum(lengths), 8 * 80), (4, 41) if biased else None
+    check(attend, *shapes, precision=precision, tolerance=3e-3 if precision == "int16" else None)
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.integers(1, 70), st.integers(1, 5))

@@ -100,7 +100,8 @@ def test_older_instruction_sets_run_whole_kernels(each, precision):
         assert_near(actual, plain("linear", *arguments, rectified=rectified), TOLERANCE[precision])
     segments = Segments(torch.from_numpy(segment_table([150], [150])))
     arguments = *torch.randn(3, 150, 2, 12), segments, ops.Rule(0.3, True)
-    assert_near(kernel("attention", *arguments, precision=precision, each=each), plain("attention", *arguments))
+    actual = kernel("attention", *arguments, precision=precision, each=each)
+    assert_near(actual, plain("attention", *arguments), TOLERANCE[precision])
 
 
 @given(seeds, st.integers(1, 40), st.sampled_from([1, 7, 32, 100]), st.booleans(), st.booleans(), threads)
@@ -147,6 +148,7 @@ segment_lists = st.lists(
     [
         (1, 12, "float32", False),
         (2, 12, "float32", True),
+        (2, 12, "bfloat16", True),
         (2, 12, "int8", True),
         (1, 64, "int8", True),
         (7, 81, "int8", False),
@@ -157,12 +159,22 @@ def test_attention(group, size, precision, paged, seed, lengths, decoding, causa
     torch.manual_seed(seed)
     table = segment_table([1 if decoding else queries for queries, _ in lengths], [keys for _, keys in lengths])
     queries, keys = table[:, 1].sum(), table[:, 3].sum() + 1
-    cache = torch.randn(keys, 2, 2, size).to(torch.bfloat16 if paged and precision != "float32" else torch.float32)
+    cache = torch.randn(keys, 2, 2, size).to(torch.bfloat16 if paged and precision == "bfloat16" else torch.float32)
     segments = Segments(torch.from_numpy(table), torch.randperm(keys) if paged else None)
     bias = None if reach is None else torch.randn(2 * group, 2 * reach + 1)
     arguments = torch.randn(queries, 2 * group, size), *cache.unbind(1), segments, ops.Rule(size**-0.5, causal), bias
     actual = kernel("attention", *arguments, precision=precision, threads=count)
-    assert_near(actual, plain("attention", *arguments), TOLERANCE["float32" if precision == "float32" else "bfloat16"])
+    assert_near(actual, plain("attention", *arguments), TOLERANCE[precision])
+
+
+def test_int8_attention_keeps_small_weights_beside_a_sink_and_values_of_any_size():
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 120, 1, 64) / 4
+    q[..., 0], k[0, :, 0], v[0] = 3, 3, 0  # the first key takes all but a hundredth, and has nothing to give
+    for factor in (1e-6, 1.0, 1e9):
+        arguments = q, k, v * factor, ops.Layout.of([120]).own, ops.Rule(1.0)
+        actual, expected = kernel("attention", *arguments, precision="int8"), plain("attention", *arguments)
+        assert (actual - expected).norm() < 0.05 * expected.norm()
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
@@ -171,11 +183,11 @@ def test_attention_under_a_rule(precision, seed, lengths, decoding, rule, biased
     torch.manual_seed(seed)
     table = segment_table([1 if decoding else queries for queries, _ in lengths], [sum(pair) + 1 for pair in lengths])
     queries, keys = table[:, 1].sum(), table[:, 3].sum()
-    cache = torch.randn(keys, 2, 2, 12).to(torch.float32 if precision == "float32" else torch.bfloat16)
+    cache = torch.randn(keys, 2, 2, 12)
     segments, bias = Segments(torch.from_numpy(table), torch.randperm(keys)), torch.randn(4, 9) if biased else None
     arguments = torch.randn(queries, 4, 12), *cache.unbind(1), segments, rule, bias
     actual = kernel("attention", *arguments, precision=precision, threads=count)
-    assert_near(actual, plain("attention", *arguments), TOLERANCE["float32" if precision == "float32" else "bfloat16"])
+    assert_near(actual, plain("attention", *arguments), TOLERANCE[precision])
 
 
 def test_a_row_with_no_visible_key_gives_zeros_and_finite_gradients():

@@ -5,41 +5,66 @@ guess is taken back, without copying anything.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from regard import ops
+from regard.kernels.cpu.heads import rounded_bytes
 from regard.kernels.cpu.memory import allocate
 from regard.nn.attention import Attention
 from regard.nn.mixer import Mixer
+from regard.ops.cpu import has_attention_kernel
 from regard.ops.cuda.device import Gpu
 from regard.ops.tape import Input
+from regard.ops.weights import WHOLE_NUMBERS, Precision
 
 _FIRST_BYTES = 256 << 20  # reserved, not touched; room to spare keeps regrowth, and so re-recording, rare
 _FIRST_GPU_BYTES = 16 << 20  # where all that is reserved is taken
 
 
+class Form(NamedTuple):
+    """Of one slot of one layer."""
+
+    shape: tuple[int, int, int]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, layer: Attention, dtype: torch.dtype) -> "Form":
+        return cls((2, layer.kv_heads, layer.head_size), dtype)
+
+    @classmethod
+    def on_cpu(cls, layer: Attention, precision: Precision) -> "Form":
+        heads, size = layer.kv_heads, layer.head_size
+        may_round = layer.has_opaque_cache and not layer.rule.euclidean
+        if precision in WHOLE_NUMBERS and may_round and has_attention_kernel(layer.heads, heads, size, layer.rule):
+            return cls((2, heads, rounded_bytes(size, 1)), torch.int8)
+        return cls.of(layer, torch.float32 if precision == "float32" else torch.bfloat16)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
 class Cache:
     _first_bytes = _FIRST_BYTES
 
-    def __init__(self, layers: Sequence[Attention], dtype: torch.dtype) -> None:
-        self._dtype = dtype
-        self.slot_bytes = sum(layer.cached_numbers for layer in layers) * dtype.itemsize
-        spans = [layer.span or math.inf for layer in layers]
+    def __init__(self, forms: Mapping[Attention, Form]) -> None:
+        self._forms, self.slot_bytes = forms, sum(form.size for form in forms.values())
+        spans = [layer.span or math.inf for layer in forms]
         self.span = max(spans, default=0)  # how many of a sequence's latest tokens are ever read
         self._capacity = max(64, min(1 << 16, self._first_bytes // max(1, self.slot_bytes)))
-        self.layers: dict[torch.nn.Module, Tensor] = {
-            layer: self._storage((2, layer.kv_heads, layer.head_size)) for layer in layers
-        }
+        self.layers: dict[torch.nn.Module, Tensor] = {layer: self._storage(form) for layer, form in forms.items()}
         self._key_room = 4 * self._capacity
         self.links, self._key_slots = self._integers(self._capacity), self._integers(self._key_room)
 
-    def _storage(self, shape: Sequence[int]) -> Tensor:
-        buffer = allocate(self._capacity * math.prod(shape) * self._dtype.itemsize)
-        return torch.from_numpy(buffer).view(self._dtype).view(self._capacity, *shape)
+    def _storage(self, form: Form) -> Tensor:
+        buffer = allocate(self._capacity * form.size)
+        return torch.from_numpy(buffer).view(form.dtype).view(self._capacity, *form.shape)
 
     def _integers(self, count: int) -> Tensor:
         return torch.from_numpy(np.zeros(count, np.int64))
@@ -62,8 +87,8 @@ class Cache:
         if slots > self._capacity:
             self._capacity = max(slots, 2 * self._capacity)
             self.links = self._holding(self.links, self._integers(self._capacity))
-            for layer, old in self.layers.items():  # a layer at a time, so that the whole is never held twice
-                self.layers[layer] = self._holding(old, self._storage(old.shape[1:]))
+            for layer, form in self._forms.items():  # a layer at a time, so that the whole is never held twice
+                self.layers[layer] = self._holding(self.layers[layer], self._storage(form))
         return True
 
     def segments(self, table: Tensor, last_slots: Tensor) -> ops.Segments:
@@ -75,10 +100,10 @@ class GpuCache(Cache):
 
     def __init__(self, layers: Sequence[Attention], dtype: torch.dtype, gpu: Gpu) -> None:
         self._gpu = gpu
-        super().__init__(layers, dtype)
+        super().__init__({layer: Form.of(layer, dtype) for layer in layers})
 
-    def _storage(self, shape: Sequence[int]) -> Tensor:
-        return torch.zeros(self._capacity, *shape, dtype=self._dtype, device=self._gpu.device)
+    def _storage(self, form: Form) -> Tensor:
+        return torch.zeros(self._capacity, *form.shape, dtype=form.dtype, device=self._gpu.device)
 
     def _integers(self, count: int) -> Tensor:
         return torch.zeros(count, dtype=torch.int64, device=self._gpu.device)

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from regard import nn, ops
-from regard.engine.cache import Cache, GpuCache, StateStore
+from regard.engine.cache import Cache, Form, GpuCache, StateStore
 from regard.engine.passes import packed
 from regard.engine.search import GREEDY, Candidates, Needs, Search
 from regard.ops import Layout, Segments
@@ -20,7 +20,6 @@ from regard.ops.decoding import foresee
 from regard.ops.layout import States, segment_table
 from regard.ops.replay import AnyWeights, Array, Replay
 from regard.ops.tape import Input
-from regard.ops.weights import cache_dtype
 
 _NEEDS = tuple(Needs)
 _BLANKS = {2: -1}  # on a GPU, a step's rows of padding have no slot
@@ -75,7 +74,7 @@ class Runner:
             self.cache, self.source_cache = (
                 GpuCache(layers, weights.dtype, weights.gpu)
                 if isinstance(weights, GpuWeights)
-                else Cache(layers, cache_dtype(weights.precision))
+                else Cache({layer: Form.on_cpu(layer, weights.precision) for layer in layers})
                 for layers in (own, self._cross)
             )
             self.states = StateStore([layer for layer in mixers if layer.state_size], self.cache.links.device)

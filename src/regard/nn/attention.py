@@ -26,6 +26,11 @@ class Attention(Mixer):
         factor = {"cosine": 1 / self.head_size, "euclidean": 2}.get(attention.score, 1)
         self.rule = ops.Rule(attention.score_scale * factor, causal, euclidean=attention.score == "euclidean")
 
+    @property
+    def has_opaque_cache(self) -> bool:
+        """Whether only `ops.attention` reads the cached keys and values, which may then be kept in any form."""
+        return True
+
     def split_heads(self, x: Tensor, *counts: int) -> tuple[Tensor, ...]:
         return ops.split_heads(x, self.head_size, list(counts))
 
@@ -78,6 +83,10 @@ class SelfAttention(Attention):
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layout: Layout, bias: Tensor | None) -> Tensor:
         keys, values = self.cached(layout, keys, values)
         return self.weigh(queries, keys, values, layout.own, bias)
+
+    @property
+    def has_opaque_cache(self) -> bool:
+        return type(self).attend is SelfAttention.attend
 
     def cached(self, layout: Layout, keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:
         """The keys and values to attend to: these, or with a cache, all that it holds once these are added."""

@@ -16,8 +16,9 @@ from torch.nn import Parameter
 from regard.kernels.cpu import attention, choose, linear, packing, predict, rescore, rowwise, scan
 from regard.kernels.cpu.attention_block import MAX_HEAD_SIZE, MAX_ROWS, PARTIAL_FLOATS, AttentionCall
 from regard.kernels.cpu.blocks import Projection
-from regard.kernels.cpu.formats import Matrix
+from regard.kernels.cpu.formats import BYTE, Matrix
 from regard.kernels.cpu.functions import ACTIVATIONS
+from regard.kernels.cpu.heads import RoundCall, remember_rounded, rounded_bytes
 from regard.kernels.cpu.memory import aligned, allocate
 from regard.kernels.cpu.ranking import Ranking
 from regard.kernels.cpu.rows import Rows
@@ -31,11 +32,12 @@ from regard.ops.layout import Segments
 from regard.ops.rule import FAR, Rule
 from regard.ops.shapes import has_form
 from regard.ops.tape import Tape
-from regard.ops.weights import column_order, table_of
+from regard.ops.weights import WHOLE_NUMBERS, column_order, table_of
 
 _PREVIEW_FROM = 8192  # tokens in a vocabulary, below which rescoring a shortlist saves nothing
 _NO_MATRIX = Matrix._make([0] * len(Matrix._fields))
 _NO_PROJECTION = Projection(None, Rows(None, 0), _NO_MATRIX, 0, None, 0)
+_ROUNDED_BYTES = {Product.BYTE: 1, Product.SHORT: 2}
 _ZEROS = aligned(np.zeros(PANEL, np.float32))
 
 
@@ -45,6 +47,14 @@ def _fits(tensor: Tensor | None, *shape: int | None, dtype: torch.dtype = torch.
 
 def _rows(tensor: Tensor | None) -> Rows:
     return Rows(None, 0) if tensor is None else Rows(tensor, tensor.stride(0))
+
+
+def has_attention_kernel(heads: int, kv_heads: int, size: int, rule: Rule) -> bool:
+    if heads % kv_heads or heads // kv_heads > MAX_ROWS or size > MAX_HEAD_SIZE:
+        return False
+    if min(rule.reach + 1, rule.dilation, rule.block) < 1 or max(rule.reach, rule.dilation, rule.block) > FAR:
+        return False
+    return rule.dilation == 1 or not (rule.global_tokens or rule.block < FAR)
 
 
 def _can_choose(rows: Tensor, vocabulary: int, sampling: Tensor) -> bool:
@@ -222,11 +232,24 @@ class CpuBackend:
         return out
 
     def remember(self, cache: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> Any:
-        if not (cache.is_contiguous() and all(_fits(x, len(slots), *cache.shape[2:]) for x in (keys, values))):
+        is_rounded = cache.dtype == torch.int8
+        heads, size = keys.shape[1:] if is_rounded else cache.shape[2:]
+        if not (cache.is_contiguous() and all(_fits(x, len(slots), heads, size) for x in (keys, values))):
             return NotImplemented
+        if is_rounded:
+            fits = cache.shape[2:] == (heads, rounded_bytes(size, BYTE))
+            return self._round(cache, slots, keys, values, BYTE) if fits else NotImplemented
         rows, width = self._tape.count(slots), cache.stride(1)
         call = rowwise.RememberCall(rows, slots, width, _rows(keys), _rows(values), cache, cache.element_size())
         return self._tape.add(rowwise.remember, call)
+
+    def _round(self, cache: Tensor, slots: Tensor | None, keys: Tensor, values: Tensor, number_bytes: int) -> None:
+        rows, (_, heads, size), zero = self._tape.count(keys), keys.shape, self._query_zero(number_bytes)
+        call = RoundCall(rows, slots, heads, size, number_bytes, zero, _rows(keys), _rows(values), cache)
+        self._tape.add(remember_rounded, call)
+
+    def _query_zero(self, number_bytes: int) -> int:
+        return 128 if number_bytes == BYTE and self._weights.isa.unsigned_bytes else 0
 
     def attention(
         self,
@@ -238,26 +261,47 @@ class CpuBackend:
         bias: Tensor | None = None,
         dropout: Dropout | None = None,
     ) -> Any:
-        if not (_fits(queries, None, None, None) and keys.dtype in (torch.float32, torch.bfloat16) and keys.dim() == 3):
+        precision, is_paired = self._weights.precision, self._weights.isa.bfloat_dot
+        product = Product.BFLOAT if precision != "float32" and is_paired else Product.FLOAT
+        if precision in WHOLE_NUMBERS and keys.dtype != torch.bfloat16 and not rule.euclidean:
+            product = Product.BYTE
+        if dropout or (call := self.attention_call(queries, keys, values, segments, rule, bias, product)) is None:
             return NotImplemented
-        (_, heads, size), kv_heads = queries.shape, keys.shape[1]
-        if not all(_fits(x, len(keys), kv_heads, size, dtype=keys.dtype) for x in (keys, values)):
-            return NotImplemented
-        if dropout or heads % kv_heads or heads // kv_heads > MAX_ROWS or size > MAX_HEAD_SIZE:
-            return NotImplemented
+        self._tape.add(attention.attention, call)
+        return call.out.data
+
+    def attention_call(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        segments: Segments,
+        rule: Rule,
+        bias: Tensor | None,
+        product: Product,
+    ) -> AttentionCall | None:
+        """For scores by this product. Keys and values that it needs rounded, and that no cache has so, are rounded."""
+        if not (_fits(queries, None, None, None) and keys.dim() == 3):
+            return None
+        (_, heads, size), kv_heads, number_bytes = queries.shape, keys.shape[1], _ROUNDED_BYTES.get(product, 0)
+        is_stored = keys.dtype == torch.int8 and product is Product.BYTE
+        dtype = keys.dtype if is_stored or (keys.dtype == torch.bfloat16 and not number_bytes) else torch.float32
+        stored_size = rounded_bytes(size, BYTE) if is_stored else size
+        if not all(_fits(x, len(keys), kv_heads, stored_size, dtype=dtype) for x in (keys, values)):
+            return None
+        if not has_attention_kernel(heads, kv_heads, size, rule):
+            return None
         if not self._tape.covers(segments, len(queries), len(keys), own=rule.is_sparse):
-            return NotImplemented
-        if min(rule.reach + 1, rule.dilation, rule.block) < 1 or max(rule.reach, rule.dilation, rule.block) > FAR:
-            return NotImplemented
-        if rule.dilation > 1 and (rule.global_tokens or rule.block < FAR):
-            return NotImplemented
+            return None
         if bias is not None:
             if not (_fits(bias.contiguous(), heads, None) and bias.shape[1] % 2):
-                return NotImplemented
+                return None
             bias = self._padded(bias)
-        paired = self._weights.precision != "float32" and self._weights.isa.bfloat_dot
-        out = self._tape.empty(queries, heads, size)
-        call = AttentionCall(
+        if number_bytes and not is_stored:
+            cache = self._tape.empty(keys, 2, kv_heads, rounded_bytes(size, number_bytes) // 4)
+            self._round(cache, None, keys, values, number_bytes)
+            keys, values = cache.unbind(1)
+        return AttentionCall(
             segment_count=self._tape.count(segments.table),
             segments=segments.table,
             key_slots=segments.key_slots,
@@ -266,8 +310,10 @@ class CpuBackend:
             values=values,
             key_stride=keys.stride(0) * keys.element_size(),
             value_stride=values.stride(0) * values.element_size(),
-            number_format=keys.element_size(),
-            out=_rows(out),
+            number_format=number_bytes or keys.element_size(),
+            rounded=number_bytes > 0,
+            paired=product is not Product.FLOAT,
+            out=_rows(self._tape.empty(queries, heads, size)),
             kv_heads=kv_heads,
             group=heads // kv_heads,
             head_size=size,
@@ -275,14 +321,12 @@ class CpuBackend:
             sight=Sight(rule.causal, rule.is_sparse or rule.euclidean, *rule[2:]),
             bias=_rows(bias),
             reach=0 if bias is None else bias.shape[1] // 2,
-            tile=tile_address(Product.BFLOAT if paired else Product.FLOAT, self._weights.isa),
-            widening_tile=tile_address(Product.WIDENED, self._weights.isa),
-            paired=paired,
+            score_tile=tile_address(product, self._weights.isa),
+            mix_tile=tile_address(Product.SHORT if number_bytes else product, self._weights.isa),
+            query_zero=self._query_zero(number_bytes),
             zeros=_ZEROS,
             partials=self._partials,
         )
-        self._tape.add(attention.attention, call)
-        return out
 
     def _padded(self, bias: Tensor) -> Tensor:
         """All of a stack's layers pass the same table, which can be large."""

@@ -31,12 +31,8 @@ _FORMATS = {  # of the rows, of the weights
     Product.BYTE: (BYTE, BYTE),
     Product.NIBBLE: (BYTE, NIBBLE),
 }
-_WHOLE_NUMBERS: dict[Precision, Product] = {"int8": Product.BYTE, "int4": Product.NIBBLE}
+WHOLE_NUMBERS: dict[Precision, Product] = {"int8": Product.BYTE, "int4": Product.NIBBLE}
 _WIDE = {Product.WIDENED: Product.FLOAT, Product.NIBBLE: Product.BYTE}
-
-
-def cache_dtype(precision: Precision) -> torch.dtype:
-    return torch.float32 if precision == "float32" else torch.bfloat16
 
 
 def table_of(tensor: Tensor) -> packing.Table:
@@ -64,7 +60,7 @@ class Weights:
     ) -> None:
         self.precision, self.isa, self.threads = precision, isa, threads
         self.read, self._tied, self._slabs = read, set(tied), Slabs()
-        self._delicate, self._saved = {*tied, *delicate}, saved if saved and precision in _WHOLE_NUMBERS else {}
+        self._delicate, self._saved = {*tied, *delicate}, saved if saved and precision in WHOLE_NUMBERS else {}
         self._matrices: dict[tuple[Tensor, bool, bool], Matrix] = {}
         self._previews: dict[Tensor, Matrix] = {}
         self._tables: dict[Tensor, packing.Table] = {}
@@ -103,7 +99,7 @@ class Weights:
     @property
     def previews(self) -> bool:
         """Whether int8 is enough faster here to be worth a first look at a vocabulary."""
-        return self.precision not in _WHOLE_NUMBERS and self.isa.byte_dot != "portable"
+        return self.precision not in WHOLE_NUMBERS and self.isa.byte_dot != "portable"
 
     def preview(self, parameter: Tensor) -> Matrix:
         if parameter not in self._previews:
@@ -117,8 +113,8 @@ class Weights:
         return torch.from_numpy(np.ascontiguousarray(values.numpy(), np.float32))  # torch's copy hangs after a fork
 
     def _product(self, precision: Precision, exact_in_bfloat: bool) -> Product:
-        if precision in _WHOLE_NUMBERS:
-            return _WHOLE_NUMBERS[precision]
+        if precision in WHOLE_NUMBERS:
+            return WHOLE_NUMBERS[precision]
         if precision == "bfloat16":
             return Product.BFLOAT if self.isa.bfloat_dot else Product.WIDENED
         # Many checkpoints were trained in bfloat16. Keeping them so loses nothing and halves the traffic.
@@ -143,7 +139,7 @@ class Weights:
 
     def _pack_rounded(self, saved: Rounded, gated: bool) -> Matrix:
         rows, levels = len(saved.levels), torch.from_numpy(np.ascontiguousarray(saved.levels))
-        matrix = self._empty(_WHOLE_NUMBERS[saved.rounding], rows, saved.inputs, gated, saved.rectified)
+        matrix = self._empty(WHOLE_NUMBERS[saved.rounding], rows, saved.inputs, gated, saved.rectified)
         order = column_order(rows, gated)
         matrix.scales[:], matrix.centre[:], matrix.balance[:] = saved.scales[order], saved.centre, saved.balance
         self.run(packing.pack, packing.PackCall(table_of(levels), order, None, matrix))

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from regard import nn
+from regard.engine.cache import Form
 from regard.nn.attention import Attention
 from regard.nn.variants.recurrent import Cell
-from regard.ops.weights import Precision, cache_dtype
+from regard.ops.weights import Precision
 from regard.spec import Experts, FeedForward, Layer, Spec, Stack
 from regard.spec.model import Attention as AttentionSpec
 
@@ -39,13 +40,13 @@ def describe(spec: Spec, precision: Precision = "float32") -> dict[str, Any]:
         4 * layer.heads * layer.head_size for layer in attending if layer.cached_numbers
     )
     if spec.decoder:
-        per_token, context = _cached(attending, cache_dtype(precision)), spec.decoder.context
+        per_token, context = _cached(attending, precision), spec.decoder.context
         kept = min(context, max((layer.span or context for layer in attending if layer.cached_numbers), default=0))
         facts["cache bytes"] = {"per token": per_token, "full context": per_token * kept}
         if state := sum(part.state_size for part in module.last_stack.modules() if isinstance(part, nn.Mixer)):
             facts["cache bytes"]["state per sequence"] = 4 * state
         if reading:
-            facts["cache bytes"]["per source token"] = _cached(reading, cache_dtype(precision))
+            facts["cache bytes"]["per source token"] = _cached(reading, precision)
     return facts
 
 
@@ -57,8 +58,8 @@ def _flops(module: torch.nn.Module) -> int:
     return sum(map(_flops, module.children()))
 
 
-def _cached(layers: Sequence[Attention], dtype: torch.dtype) -> int:
-    return sum(layer.cached_numbers for layer in layers) * dtype.itemsize
+def _cached(layers: Sequence[Attention], precision: Precision) -> int:
+    return sum(Form.on_cpu(layer, precision).size for layer in layers if layer.cached_numbers)
 
 
 def _shapes(stack: Stack) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Moves vectors to and from memory. A pointer's type says what memory holds: floats, bfloat16s or bytes."""
+"""Moves vectors to and from memory. A pointer's type says what memory holds: floats, bfloat16s or integers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +15,7 @@ from regard.kernels.cpu.vector import (
     I32,
     I64,
     LANES,
+    WIDE,
     VectorType,
     broadcast,
     call_intrinsic,
@@ -34,13 +35,15 @@ def _widen(builder: Any, stored: Any) -> Any:
     return builder.sitofp(stored, floats) if stored.type.element == I8 else stored
 
 
-def _narrow(builder: Any, x: Any, element: Any) -> Any:
-    """A bfloat16 is the nearest one. A byte is the lowest of the float's own: see `functions.ROUNDER`."""
+def _narrow(builder: Any, x: Any, kind: Any) -> Any:
+    """A bfloat16 is the nearest one. An integer is the lowest bits of the float's own: see `functions.ROUNDER`."""
+    if kind == types.float32:
+        return x
     words = words_like(x)
-    bits, narrow = builder.bitcast(x, words), ir.VectorType(element, words.count)
-    if element == I16:
-        return builder.trunc(builder.lshr(builder.add(bits, words(0x8000)), words(16)), narrow)
-    return builder.trunc(bits, narrow) if element == I8 else x
+    bits = builder.bitcast(x, words)
+    if kind == types.uint16:
+        bits = builder.lshr(builder.add(bits, words(0x8000)), words(16))
+    return builder.trunc(bits, ir.VectorType(ir.IntType(kind.bitwidth), words.count))
 
 
 def _whole_or_masked(
@@ -73,7 +76,7 @@ def load(_: Any, pointer: Any, index: Any, lanes: Any) -> Any:
 def store(_: Any, pointer: Any, index: Any, x: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
         target = _vector_pointer(builder, values[0], values[1], x.lanes)
-        builder.store(_narrow(builder, values[2], values[0].type.pointee), target, align=1)
+        builder.store(_narrow(builder, values[2], pointer.dtype), target, align=1)
 
     return types.void(pointer, types.int64, x), emit
 
@@ -104,7 +107,7 @@ def store_before(_: Any, pointer: Any, index: Any, end: Any, x: Any) -> Any:
 
     def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
         target = _vector_pointer(builder, values[0], values[1], x.lanes)
-        stored = _narrow(builder, values[3], values[0].type.pointee)
+        stored = _narrow(builder, values[3], pointer.dtype)
         name = _masked_name("store", stored.type)
         _whole_or_masked(
             builder,
@@ -122,11 +125,29 @@ def store_alternating(_: Any, pointer: Any, index: Any, even: Any, odd: Any) -> 
     """Stores two vectors with their lanes taking turns."""
 
     def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
-        first, second = (_narrow(builder, x, values[0].type.pointee) for x in values[2:])
-        merged = shuffle(builder, first, second, [lane // 2 + lane % 2 * even.lanes for lane in range(2 * even.lanes)])
-        builder.store(merged, _vector_pointer(builder, values[0], values[1], 2 * even.lanes), align=1)
+        first, second = (_narrow(builder, x, pointer.dtype) for x in values[2:])
+        target = _vector_pointer(builder, values[0], values[1], 2 * even.lanes)
+        builder.store(_alternating(builder, first, second), target, align=1)
 
     return types.void(pointer, types.int64, even, odd), emit
+
+
+@intrinsic
+def pair_integers(_: Any, out: Any, even: Any, odd: Any) -> Any:
+    """Writes WIDE words, each with one of the signed integers at `even` and one of those at `odd`."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        shorts = ir.VectorType(I16, 2 * WIDE)
+        halves = (builder.load(_vector_pointer(builder, each, I64(0), WIDE), align=1) for each in values[1:])
+        pairs = builder.sext(_alternating(builder, *halves), shorts)
+        builder.store(pairs, builder.bitcast(values[0], shorts.as_pointer()), align=1)
+
+    return types.void(out, even, odd), emit
+
+
+def _alternating(builder: Any, even: Any, odd: Any) -> Any:
+    lanes = even.type.count
+    return shuffle(builder, even, odd, [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)])
 
 
 @intrinsic

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from regard.kernels.cpu.access import load, load_before, store, store_before
+from regard.kernels.cpu.access import load, store, store_before
 from regard.kernels.cpu.attention_block import (
     BLOCK_MIX,
     BLOCK_PEAKS,
@@ -19,23 +19,21 @@ from regard.kernels.cpu.attention_block import (
     MIX,
     PARTIAL_FLOATS,
     PEAKS,
-    QUERIES,
     SEEDS,
     TOTALS,
     VALUE_OFFSETS,
     AttentionCall,
     attend_block,
-    keeps_keys_narrow,
+    head_bytes,
     merge,
     mixes_in_place,
     pack_keys,
+    pack_query,
     pack_values,
     padded_size,
     slot_of,
-    write,
 )
 from regard.kernels.cpu.dropout import seed_of
-from regard.kernels.cpu.functions import LOG2_E
 from regard.kernels.cpu.kernel import Floats, Ints, Kernel, inline
 from regard.kernels.cpu.machine import (
     CACHE_LINE,
@@ -111,11 +109,10 @@ def _locate(call: AttentionCall, room: Floats, chunk: Chunk, first_key: int, cou
 @inline
 def _fetch(call: AttentionCall, room: Floats, count: int, first_head: int, heads: int) -> None:
     """Reads keys and values in the order they lie in, which is several times faster than a head at a time."""
-    head_bytes = call.head_size * call.number_format
     for key in range(count):
         keys = at(call.keys, as_ints(at(room, KEY_OFFSETS))[key])
         values = at(call.values, as_ints(at(room, VALUE_OFFSETS))[key])
-        for byte in range(first_head * head_bytes, (first_head + heads) * head_bytes, CACHE_LINE):
+        for byte in range(first_head * head_bytes(call), (first_head + heads) * head_bytes(call), CACHE_LINE):
             touch(at(keys, byte))
             touch(at(values, byte))
 
@@ -126,7 +123,7 @@ def _prefetch(call: AttentionCall, upcoming: tuple[int, int], share: int, shares
     first, count = upcoming
     for number in range(first + count * share // shares, first + count * (share + 1) // shares):
         slot = slot_of(call, number)
-        for byte in range(0, call.kv_heads * call.head_size * call.number_format, CACHE_LINE):
+        for byte in range(0, call.kv_heads * head_bytes(call), CACHE_LINE):
             prefetch(at(call.keys, slot * call.key_stride + byte))
             prefetch(at(call.values, slot * call.value_stride + byte))
 
@@ -147,16 +144,14 @@ def _attend(
     """
     size, rows = padded_size(call), chunk.queries * call.group
     for row in range(rows):
-        for index in range(0, size, WIDE):  # scores are kept in base 2
-            x = load_before(_head_of(call, call.queries, chunk, kv_head, row), index, call.head_size, WIDE)
-            write(call, at(room, QUERIES + row * size), index, x * (call.scale * LOG2_E))
+        pack_query(call, room, row, _head_of(call, call.queries, chunk, kv_head, row))
         if call.sight.varied:  # a row may see nothing of its first blocks, so it starts empty and always merges
             room[PEAKS + row], room[TOTALS + row] = -3e38, 0
             for index in range(0, size, WIDE):
                 store(room, MIX + row * size + index, splat(0.0, WIDE))
     seen = band(call.sight, chunk.position, chunk.position + chunk.queries - 1, chunk.keys)
     for block in range(blocks[0], blocks[1]):
-        first_key, head_start = block * KEY_BLOCK, kv_head * call.head_size * call.number_format
+        first_key, head_start = block * KEY_BLOCK, kv_head * head_bytes(call)
         _, count = within(call.sight, seen, first_key, KEY_BLOCK)
         if count <= 0:
             continue
@@ -165,7 +160,7 @@ def _attend(
         if fetches and not blocks[0]:  # a task that starts later had its block prefetched by the one before
             _fetch(call, room, count, kv_head, fetches)
         _prefetch(call, upcoming, 3 * kv_head, 3 * call.kv_heads)
-        pack_keys(call, room, at(call.keys, head_start), count, keeps_keys_narrow(call, rows))
+        pack_keys(call, room, at(call.keys, head_start), count)
         _prefetch(call, upcoming, 3 * kv_head + 1, 3 * call.kv_heads)
         if not mixes_in_place(call, rows):
             pack_values(call, room, at(call.values, head_start), count)
@@ -180,7 +175,7 @@ def _attend(
 def _conclude(call: AttentionCall, room: Floats, chunk: Chunk, kv_head: int) -> None:
     for row in range(chunk.queries * call.group):
         sees = chunk.keys and (chunk.position + row // call.group >= 0 or not call.sight.causal)
-        factor = np.float32(1) / room[TOTALS + row]
+        factor = np.float32(call.drop.gain if call.training else 1) / room[TOTALS + row]
         if call.training:
             call.log_totals[_number_of(call, chunk, kv_head, row)] = room[PEAKS + row] + np.log2(room[TOTALS + row])
         for index in range(0, call.head_size, WIDE):

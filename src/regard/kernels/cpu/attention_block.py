@@ -3,16 +3,21 @@
 import math
 from typing import NamedTuple
 
-from regard.kernels.cpu.access import load, load_before, store, store_alternating, transpose
+import numpy as np
+
+from regard.kernels.cpu.access import load, load_before, pair_integers, store, store_alternating, transpose
 from regard.kernels.cpu.dropout import NO_DROP, Drop, dropped
-from regard.kernels.cpu.formats import BFLOAT, FLOAT
-from regard.kernels.cpu.functions import LOG2_E, exp2
+from regard.kernels.cpu.formats import BFLOAT, BYTE, FLOAT
+from regard.kernels.cpu.functions import LOG2_E, ROUNDER, exp2, rough_exp2
+from regard.kernels.cpu.heads import TAIL_BYTES, WEIGHT_BITS, round_for_scores
 from regard.kernels.cpu.kernel import Bytes, Fixed, Floats, Ints, inline
 from regard.kernels.cpu.machine import (
     address_of,
     as_bfloats,
+    as_bytes,
     as_floats,
     as_ints,
+    as_shorts,
     at,
     call_address,
 )
@@ -20,7 +25,18 @@ from regard.kernels.cpu.rows import Rows, row_of
 from regard.kernels.cpu.sight import Sight, band, masked, within
 from regard.kernels.cpu.tasks import ceil_div
 from regard.kernels.cpu.tiles import PANEL, TILE_ROWS, TileCall
-from regard.kernels.cpu.vector import LANES, WIDE, Vector, fma, keep_first, max_lanes, maximum, splat, sum_lanes
+from regard.kernels.cpu.vector import (
+    LANES,
+    WIDE,
+    Vector,
+    fma,
+    from_integer_bits,
+    keep_first,
+    max_lanes,
+    maximum,
+    splat,
+    sum_lanes,
+)
 
 KEY_BLOCK = 128
 MAX_HEAD_SIZE = 512
@@ -35,11 +51,15 @@ BLOCK_PEAKS = STAGED_ROWS + 2 * LANES
 BLOCK_TOTALS = BLOCK_PEAKS + LANES
 FADES = BLOCK_TOTALS + LANES
 KEY_TERMS = FADES + 2 * LANES
-SCORES = KEY_TERMS + KEY_BLOCK
+KEY_SCALES = KEY_TERMS + KEY_BLOCK + LANES
+KEY_STARTS = KEY_SCALES + KEY_BLOCK + LANES
+VALUE_INVERSES = KEY_STARTS + KEY_BLOCK
+SCORES = VALUE_INVERSES + KEY_BLOCK + LANES
 WEIGHTS = SCORES + TILE_ROWS * KEY_BLOCK
 PEAKS = WEIGHTS + TILE_ROWS * KEY_BLOCK
 TOTALS = PEAKS + MAX_ROWS + LANES
-SEEDS = TOTALS + MAX_ROWS + LANES
+QUERY_SCALES = TOTALS + MAX_ROWS + LANES
+SEEDS = QUERY_SCALES + MAX_ROWS
 BLOCK_MIX = SEEDS + 2 * MAX_ROWS
 STAGED = BLOCK_MIX + TILE_ROWS * MAX_HEAD_SIZE
 KEYS = STAGED + LANES * MAX_HEAD_SIZE
@@ -62,15 +82,17 @@ class AttentionCall(NamedTuple):
     group: Fixed
     head_size: Fixed
     number_format: Fixed  # of keys and values
-    paired: Fixed  # whether the tile takes bfloat16 pairs
+    rounded: Fixed  # whether they are whole numbers of that many bytes, as `heads` lays them out
+    paired: Fixed  # whether weights and values are multiplied in 16 bits: as bfloat16s, or if rounded as integers
     scale: float
     sight: Sight
     bias: Rows  # [heads, 2 * reach + 1] by key position less query position, constant over the last WIDE each side
     reach: int
-    tile: int
+    score_tile: int
+    mix_tile: int
+    query_zero: int  # the byte for a query's zero
     zeros: Floats
     partials: Floats  # workspace of PARTIAL_FLOATS
-    widening_tile: int = 0  # for keys that are stored as bfloat16, where `tile` takes floats
     training: Fixed = 0  # if so, the next two apply
     drop: Drop = NO_DROP
     log_totals: Floats = None  # [queries, heads]: written, as the base-2 logarithm of each softmax's sum
@@ -82,6 +104,17 @@ def padded_size(call: AttentionCall) -> int:
 
 
 @inline
+def head_bytes(call: AttentionCall) -> int:
+    return padded_size(call) * call.number_format + TAIL_BYTES if call.rounded else call.head_size * call.number_format
+
+
+@inline
+def query_words(call: AttentionCall) -> int:
+    """Of a query or a key, as the tile reads it."""
+    return padded_size(call) * call.number_format // 4 if call.rounded else padded_size(call) >> call.paired
+
+
+@inline
 def _read(call: AttentionCall, head: Bytes, index: int) -> Vector:
     if call.number_format == FLOAT:
         return load_before(as_floats(head), index, call.head_size, WIDE)
@@ -89,8 +122,10 @@ def _read(call: AttentionCall, head: Bytes, index: int) -> Vector:
 
 
 @inline
-def write(call: AttentionCall, row: Floats, index: int, x: Vector) -> None:
-    if call.paired:
+def _write(call: AttentionCall, row: Floats, index: int, x: Vector) -> None:
+    if call.rounded:
+        store(as_shorts(row), index, x + ROUNDER)
+    elif call.paired:
         store(as_bfloats(row), index, x)
     else:
         store(row, index, x)
@@ -103,10 +138,18 @@ def slot_of(call: AttentionCall, number: int) -> int:
 
 
 @inline
-def keeps_keys_narrow(call: AttentionCall, rows: int) -> bool:
-    """For one tile of rows, widening keys in its registers is less work than staging them. The sums are the same."""
-    is_whole = padded_size(call) == call.head_size
-    return call.number_format == BFLOAT and not call.paired and is_whole and rows <= TILE_ROWS and not call.training
+def pack_query(call: AttentionCall, room: Floats, row: int, query: Floats) -> None:
+    """Scores are kept in base 2. A narrow query is scaled after the product, so that the backward pass rounds alike."""
+    out, factor = at(room, QUERIES + row * query_words(call)), call.scale * LOG2_E
+    if call.rounded:
+        spare, zero = at(room, STAGED), call.query_zero
+        factor *= round_for_scores(query, call.head_size, call.number_format, zero, spare, as_bytes(out))
+    else:
+        for index in range(0, padded_size(call), WIDE):
+            x = load_before(query, index, call.head_size, WIDE)
+            _write(call, out, index, x if call.paired else x * factor)
+    if call.paired:
+        room[QUERY_SCALES + row] = factor
 
 
 @inline
@@ -116,22 +159,30 @@ def mixes_in_place(call: AttentionCall, rows: int) -> bool:
 
 
 @inline
-def pack_keys(call: AttentionCall, room: Floats, keys: Bytes, count: int, narrow: bool = False) -> None:
+def _panel_words(call: AttentionCall) -> int:
+    return ceil_div(query_words(call), LANES) * LANES * PANEL
+
+
+@inline
+def pack_keys(call: AttentionCall, room: Floats, keys: Bytes, count: int) -> None:
     """Lays one head's keys out as panels, `[size, keys]`, and notes what each adds to a Euclidean score."""
     offsets, staged, size = as_ints(at(room, KEY_OFFSETS)), as_ints(at(room, STAGED_ROWS)), padded_size(call)
-    halved = call.paired | narrow
-    depth, as_stored = size >> halved, size == call.head_size and halved == (call.number_format == BFLOAT)
+    depth = query_words(call)
+    as_stored = call.rounded != 0 or (size == call.head_size and call.paired == (call.number_format == BFLOAT))
     for first in range(0, count, LANES):
         rows, base = at(offsets, first), address_of(keys)
         if not as_stored:
             for key in range(min(LANES, count - first)):
                 for index in range(0, size, WIDE):
-                    write(call, at(room, STAGED + key * depth), index, _read(call, at(keys, rows[key]), index))
+                    _write(call, at(room, STAGED + key * depth), index, _read(call, at(keys, rows[key]), index))
             for key in range(LANES):
                 staged[key] = 4 * key * depth
             rows, base = staged, address_of(at(room, STAGED))
-        panel = at(room, KEYS + first // PANEL * depth * PANEL + first % PANEL)
-        for index in range(0, depth, LANES):
+        for key in range(LANES if call.rounded else 0):
+            tail = as_floats(at(keys, rows[key] + 4 * depth))
+            room[KEY_SCALES + first + key], room[KEY_STARTS + first + key] = tail[0], tail[1]
+        panel = at(room, KEYS + first // PANEL * _panel_words(call) + first % PANEL)
+        for index in range(0, depth, LANES):  # half a vector past a rounded key is still inside its slot
             transpose(rows, base + 4 * index, at(panel, index * PANEL), PANEL)
     for key in range(count if call.sight.varied and call.sight.euclidean else 0):
         squares = splat(0.0, WIDE)
@@ -147,12 +198,35 @@ def pack_values(call: AttentionCall, room: Floats, values: Bytes, count: int) ->
     offsets = as_ints(at(room, VALUE_OFFSETS))
     for step in range(ceil_div(count, 1 + call.paired)):
         for index in range(0, padded_size(call), WIDE):
-            x = _read(call, at(values, offsets[step << call.paired]), index)
+            even, odd = (
+                at(values, offsets[step << call.paired]),
+                at(values, offsets[(step << call.paired) + call.paired]),
+            )
             out = at(room, VALUES + (index // PANEL * KEY_BLOCK + step) * PANEL + index % PANEL)
-            if call.paired:
-                store_alternating(as_bfloats(out), 0, x, _read(call, at(values, offsets[2 * step + 1]), index))
+            if call.rounded and call.number_format == BYTE:
+                pair_integers(out, at(even, index), at(odd, index))
+            elif call.rounded:
+                pair_integers(out, at(as_shorts(even), index), at(as_shorts(odd), index))
+            elif call.paired:
+                store_alternating(as_bfloats(out), 0, _read(call, even, index), _read(call, odd, index))
             else:
-                store(out, 0, x)
+                store(out, 0, _read(call, even, index))
+    if call.rounded:
+        _note_scales(call, room, at(values, head_bytes(call) - TAIL_BYTES), count)
+
+
+@inline
+def _note_scales(call: AttentionCall, room: Floats, tails: Bytes, count: int) -> None:
+    """A weight is made to carry its value's scale, through the score. The softmax's sum takes it out again."""
+    offsets, end = as_ints(at(room, VALUE_OFFSETS)), ceil_div(count, LANES) * LANES
+    for first in range(0, count, LANES):
+        for key in range(LANES):
+            room[VALUE_INVERSES + first + key] = as_floats(at(tails, offsets[first + key]))[0]
+        scales = load(room, VALUE_INVERSES + first, LANES)
+        store(room, KEY_TERMS + first, fma(from_integer_bits(scales), 2.0**-23, -127.0))
+        store(room, VALUE_INVERSES + first, 1.0 / scales)
+    for place in (KEY_TERMS, KEY_SCALES, VALUE_INVERSES):
+        store(room, place + end, splat(0.0, LANES))
 
 
 @inline
@@ -172,8 +246,8 @@ def _mix(call: AttentionCall, room: Floats, values: Bytes, keys: tuple[int, int]
 
 @inline
 def _multiply(
-    call: AttentionCall,
     address: int,
+    starts: Rows,
     rows: int,
     left: Rows,
     panels: Rows,
@@ -185,8 +259,9 @@ def _multiply(
         first = max(edge, columns[0])
         panel, target = at(row_of(panels, edge // PANEL), first - edge), at(out.data, first)
         vectors = ceil_div(min(edge + PANEL, columns[1]) - first, LANES)
+        start = at(starts.data, first * starts.stride)
         tile = TileCall(
-            rows, vectors, left.data, 4 * left.stride, panel, depth, call.zeros, 0, target, 4 * out.stride, panel, 0
+            rows, vectors, left.data, 4 * left.stride, panel, depth, start, 0, target, 4 * out.stride, panel, 0
         )
         call_address(address, tile)
 
@@ -199,34 +274,48 @@ def bias_from(call: AttentionCall, head: int, distance: int) -> Floats:
 
 @inline
 def _peak(
-    call: AttentionCall, room: Floats, row: int, head: int, place: tuple[int, int, int], columns: tuple[int, int]
+    call: AttentionCall,
+    room: Floats,
+    top: int,
+    row: int,
+    head: int,
+    place: tuple[int, int, int],
+    columns: tuple[int, int],
 ) -> float:
     """Biases and masks one row's scores, and finds the largest. `place` is as in `attend_block`, for this row."""
     (position, first_key, keys), peaks = place, splat(-3e38, WIDE)
     scores, seen = at(room, SCORES + row * KEY_BLOCK), band(call.sight, position, position, keys)
+    factor = room[QUERY_SCALES + top + row]
     for index in range(columns[0], columns[1], WIDE):
         score = load(scores, index, WIDE)
+        if call.rounded:
+            score = from_integer_bits(score) * load(room, KEY_SCALES + index, WIDE)
+            score = fma(score, factor, load(room, KEY_TERMS + index, WIDE))
+        elif call.paired:
+            score *= factor
         if call.reach:
             score = fma(load(bias_from(call, head, first_key + index - position), 0, WIDE), LOG2_E, score)
         if call.sight.varied and call.sight.euclidean:
             score += load(room, KEY_TERMS + index, WIDE)
-        if call.reach or call.sight.varied or seen[1] < first_key + index + WIDE:
+        if call.paired or call.reach or call.sight.varied or seen[1] < first_key + index + WIDE:
             score = masked(call.sight, seen, first_key + index, WIDE, score, -math.inf)
             store(scores, index, score)
         peaks = maximum(score, peaks)
     peak: float = max_lanes(peaks)
-    return peak
+    return peak - np.float32(WEIGHT_BITS) if call.rounded else peak  # type: ignore[return-value]
 
 
 @inline
 def _exponentiate(call: AttentionCall, room: Floats, top: int, row: int, columns: tuple[int, int]) -> None:
-    totals = splat(0.0, WIDE)
+    totals, peak = splat(0.0, WIDE), room[BLOCK_PEAKS + row]
     for index in range(columns[0], columns[1], WIDE):
-        weight = exp2(load(room, SCORES + row * KEY_BLOCK + index, WIDE) - room[BLOCK_PEAKS + row])
-        totals += weight
-        if call.training:
-            weight = dropped(call.drop, as_ints(at(room, SEEDS))[top + row], index, weight)
-        write(call, at(room, WEIGHTS + row * KEY_BLOCK), index, weight)
+        gap = load(room, SCORES + row * KEY_BLOCK + index, WIDE) - peak
+        weight = rough_exp2(gap) if call.rounded else exp2(gap)
+        totals = fma(weight, load(room, VALUE_INVERSES + index, WIDE), totals) if call.rounded else totals + weight
+        if call.training:  # the gain comes last, since a whole number has no room for it
+            drop = Drop(call.drop.key, call.drop.threshold, 1.0)
+            weight = dropped(drop, as_ints(at(room, SEEDS))[top + row], index, weight)
+        _write(call, at(room, WEIGHTS + row * KEY_BLOCK), index, weight)
     room[BLOCK_TOTALS + row] = sum_lanes(totals)
 
 
@@ -254,9 +343,9 @@ def attend_block(
 ) -> None:
     """All rows against `count` packed keys. `place` is the first query's position, the first key's, and their end."""
     (position, first_key, keys), size, group = place, padded_size(call), call.group
-    narrow = keeps_keys_narrow(call, rows)
-    halved, tile = call.paired | narrow, call.widening_tile if narrow else call.tile
-    panels = Rows(at(room, KEYS), (size >> halved) * PANEL)
+    panels, zeros, words = Rows(at(room, KEYS), _panel_words(call)), Rows(call.zeros, 0), query_words(call)
+    starts = Rows(at(room, KEY_STARTS), 1) if call.rounded else zeros
+    depth = words if call.rounded else ceil_div(call.head_size, 1 + call.paired)
     for top in range(max(0, first_key - position) * group if call.sight.causal else 0, rows, TILE_ROWS):
         height = min(TILE_ROWS, rows - top)
         seen = band(call.sight, position + top // group, position + (top + height - 1) // group, keys)
@@ -264,11 +353,11 @@ def attend_block(
         if end <= 0:
             continue
         columns = start // WIDE * WIDE, end
-        queries, depth = Rows(at(room, QUERIES + top * size), size), ceil_div(call.head_size, 1 + halved)
-        _multiply(call, tile, height, queries, panels, depth, columns, Rows(at(room, SCORES), KEY_BLOCK))
+        queries = Rows(at(room, QUERIES + top * words), words)
+        _multiply(call.score_tile, starts, height, queries, panels, depth, columns, Rows(at(room, SCORES), KEY_BLOCK))
         for row in range(height):
             own, head = (position + (top + row) // group, first_key, keys), kv_head * group + (top + row) % group
-            room[BLOCK_PEAKS + row] = _peak(call, room, row, head, own, columns)
+            room[BLOCK_PEAKS + row] = _peak(call, room, top, row, head, own, columns)
         for row in range(height):
             _exponentiate(call, room, top, row, columns)
         skipped = columns[0] >> call.paired
@@ -276,10 +365,12 @@ def attend_block(
         values = Rows(at(room, VALUES + skipped * PANEL), KEY_BLOCK * PANEL)
         mix = Rows(at(room, BLOCK_MIX if merges else MIX + top * size), size)
         if mixes_in_place(call, rows):
-            _mix(call, room, at(call.values, kv_head * call.head_size * call.number_format), columns, mix.data)
+            _mix(call, room, at(call.values, kv_head * head_bytes(call)), columns, mix.data)
         else:
             steps = ceil_div(end, 1 + call.paired) - skipped
-            _multiply(call, call.tile, height, weights, values, steps, (0, call.head_size), mix)
+            _multiply(call.mix_tile, zeros, height, weights, values, steps, (0, size), mix)
+            for index in range(0, height * size if call.rounded else 0, WIDE):
+                store(mix.data, index, from_integer_bits(load(mix.data, index, WIDE)))
         if merges:
             merge(room, top, height, size)
         else:

@@ -27,6 +27,16 @@ def exp2(x: Vector) -> Vector:
 
 
 @inline
+def rough_exp2(x: Vector) -> Vector:
+    """The same to one part in ten thousand, for a result that is about to be rounded."""
+    x = maximum(-127.0, x)
+    biased = x + (ROUNDER + 127)
+    part = x - (biased - (ROUNDER + 127))
+    power = fma(fma(fma(part, 0.0551716681, 0.2426111221), part, 0.6932609854), part, 0.9999280735)
+    return power * low_bits_as_exponent(biased)
+
+
+@inline
 def _tail(size: Vector) -> Vector:
     """Phi(-size), from a minimax fit of its logarithm on [0, 6]. GELU's absolute error is then under 2e-7."""
     tail = fma(fma(size, 2.503476961324136e-05, -0.0006991690654744032), size, 0.007853816965568139)

@@ -30,7 +30,7 @@ def _caster(element: Any) -> Any:
     return intrinsic(typed)
 
 
-as_floats, as_bfloats = _caster(types.float32), _caster(types.uint16)
+as_floats, as_bfloats, as_shorts = _caster(types.float32), _caster(types.uint16), _caster(types.int16)
 as_bytes, as_words, as_ints = _caster(types.uint8), _caster(types.int32), _caster(types.int64)
 
 

@@ -16,7 +16,8 @@ from regard.kernels.cpu import attention, rowwise
 from regard.kernels.cpu.dropout import NO_DROP, Drop
 from regard.kernels.cpu.functions import ACTIVATIONS, IDENTITY, RELU
 from regard.kernels.cpu.rows import Rows
-from regard.kernels.cpu.tiles import Product, tile_address
+from regard.kernels.cpu.tiles import tile_address
+from regard.kernels.cpu.training import operands
 from regard.kernels.cpu.training.activation import ActivationCall, activation_backward, activation_forward
 from regard.kernels.cpu.training.attention import AttentionGradientCall, attention_backward
 from regard.kernels.cpu.training.lookup import LookupGradientCall, lookup_backward
@@ -33,6 +34,7 @@ from regard.ops.training.graph import Gradients, differentiable, split, wanted, 
 from regard.ops.training.launcher import Launcher, rows_of
 
 LOGIT_ROWS = 256  # whose logits are held at once
+NARROW_FROM = 96  # keys that a query sees, from which attention gains more by 16-bit products than rounding costs
 
 
 def _drop(dropout: Dropout | None) -> Drop:
@@ -255,10 +257,13 @@ class TrainingBackend:
                 Segments(torch.from_numpy(apart)),
             )
         table = None if bias is None else bias.detach()
-        if (out := self._forward.attention(queries, keys, values, segments, rule, table)) is NotImplemented:
+        is_long = min(key_counts.mean(), 2 * rule.reach, rule.block) >= NARROW_FROM and not rule.euclidean
+        number_format = launcher.number_format if is_long else operands.FLOAT
+        product = operands.PRODUCTS[number_format]
+        if (call := self._forward.attention_call(queries, keys, values, segments, rule, table, product)) is None:
             return NotImplemented
-        log_totals = launcher.empty(queries, queries.shape[1])
-        call = launcher.calls.pop()[1]._replace(training=1, drop=_drop(dropout), log_totals=log_totals)
+        out, log_totals = call.out.data, launcher.empty(queries, queries.shape[1])
+        call = call._replace(training=1, drop=_drop(dropout), log_totals=log_totals)
         launcher.add(attention.attention, call)
         call = call._replace(queries=NO_ROWS, keys=None, values=None, out=NO_ROWS)
         wholes, places = wholes_of((queries, keys, values))
@@ -271,9 +276,9 @@ class TrainingBackend:
             gradients = [launcher.buffers.empty(*shape) for shape in shapes]
             parts = [Rows(gradients[at].data_ptr() + 4 * column, gradients[at].stride(0)) for at, column in places]
             tables = torch.zeros(len(key_counts), *bias_shape) if bias_shape else None
-            forward = call._replace(queries=rows_of(queries), keys=keys, values=values, out=rows_of(out))
-            tile = tile_address(Product.FLOAT, launcher.isa, True)
-            launcher.add(attention_backward, AttentionGradientCall(forward, tile, rows_of(gradient), *parts, tables))  # type: ignore[call-arg]
+            given = call._replace(queries=rows_of(queries), out=rows_of(out)), rows_of(keys), rows_of(values)
+            how = number_format, tile_address(product, launcher.isa), tile_address(product, launcher.isa, True)
+            launcher.add(attention_backward, AttentionGradientCall(*given, *how, rows_of(gradient), *parts, tables))  # type: ignore[call-arg]
             launcher.run()
             return *gradients, None if tables is None else tables.sum(0)
 

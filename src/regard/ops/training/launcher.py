@@ -48,8 +48,8 @@ class Launcher(Tape):
     def __init__(self, precision: TrainingPrecision, isa: InstructionSet, threads: int) -> None:
         super().__init__(Weights("float32", isa, threads))
         self.isa, self.buffers, self.calls = isa, Buffers(), list[tuple[Kernel, Any]]()
-        self._format = _FORMATS[precision]
-        self._tiles = [tile_address(operands.PRODUCTS[self._format], isa, across) for across in (False, True)]
+        self.number_format = _FORMATS[precision]
+        self._tiles = [tile_address(operands.PRODUCTS[self.number_format], isa, across) for across in (False, True)]
 
     def empty(self, like: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.buffers.empty(like.shape[0], *shape)
@@ -69,12 +69,12 @@ class Launcher(Tape):
     def pack(self, matrix: Tensor, room: Tensor | None = None) -> Packed:
         """A matrix `[lines, depth]`, or the transpose of one, as the right side of products."""
         (lines, depth), (source, across) = matrix.shape, _laid_out(matrix)
-        stretch, steps = operands.stretch_of(depth, self._format)
+        stretch, steps = operands.stretch_of(depth, self.number_format)
         columns = math.ceil(depth / stretch) * math.ceil(lines / PANEL) * PANEL
         if room is None or len(room) < columns * (steps + 1):
             room = self.buffers.empty(columns * (steps + 1))
         packed = Packed(room, room.data_ptr() + 4 * columns * steps, lines, depth, stretch, steps)
-        self.add(pack_operand, PackCall(source, packed, across, self._format))
+        self.add(pack_operand, PackCall(source, packed, across, self.number_format))
         return packed
 
     def multiply(
@@ -96,6 +96,6 @@ class Launcher(Tape):
         if line_sums is not None and not across:  # a matrix one number wide or high lies both ways at once
             rows, across = Rows(left.T.contiguous(), lines), True
         out = self.buffers.empty(lines, right.lines) if out is None else out
-        settings = self._tiles[across], across, self._format, scale, accumulates, bias, floor, drop
+        settings = self._tiles[across], across, self.number_format, scale, accumulates, bias, floor, drop
         self.add(product, ProductCall(rows, lines, right, rows_of(out), *settings, rows_of(residual), share, line_sums))
         return out

@@ -8,48 +8,36 @@ dK = dS^T Q.
 from typing import NamedTuple
 
 from regard.kernels.cpu.access import load, load_before, store, store_before
-from regard.kernels.cpu.attention_block import (
-    KEY_BLOCK,
-    KEY_OFFSETS,
-    KEY_TERMS,
-    KEYS,
-    MAX_HEAD_SIZE,
-    QUERIES,
-    VALUE_OFFSETS,
-    VALUES,
-    AttentionCall,
-    bias_from,
-    pack_keys,
-    pack_values,
-    padded_size,
-)
+from regard.kernels.cpu.attention_block import KEY_BLOCK, MAX_HEAD_SIZE, AttentionCall, bias_from
 from regard.kernels.cpu.dropout import dropped, seed_of
-from regard.kernels.cpu.functions import LOG2_E, exp2
-from regard.kernels.cpu.kernel import Floats, Ints, Kernel, inline
-from regard.kernels.cpu.machine import address_of, as_ints, at, call_address
+from regard.kernels.cpu.functions import LOG2_E, exp2, rough_exp2
+from regard.kernels.cpu.kernel import Fixed, Floats, Ints, Kernel, inline
+from regard.kernels.cpu.machine import address_of, as_floats, at, call_address
 from regard.kernels.cpu.rows import SEGMENT_WORDS, Rows, row_of
 from regard.kernels.cpu.sight import band, masked, step_of, within
 from regard.kernels.cpu.tasks import ceil_div, claim, scratch
 from regard.kernels.cpu.tiles import PANEL, TILE_ROWS, TileCall
-from regard.kernels.cpu.vector import LANES, WIDE, fma, minimum, splat, sum_lanes
+from regard.kernels.cpu.training.operands import FLOAT, SHORT, encode_left, pack_panel, steps_for, stretch_from
+from regard.kernels.cpu.vector import LANES, WIDE, fma, from_integer_bits, minimum, splat, sum_lanes
 
-CHUNK = 8 * TILE_ROWS  # queries at a time
+CHUNK = 16 * TILE_ROWS  # queries at a time
 SCORE_STRIDE = KEY_BLOCK + LANES
+SIDE = (KEY_BLOCK + 1) * (MAX_HEAD_SIZE + LANES)  # floats in any one operand, of which the first are its scales
 
-# Places in a thread's scratch, in floats. It starts with two of the forward pass's, for the keys and the values.
-VALUE_ROOM = QUERIES
-WEIGHTS = VALUE_ROOM + QUERIES
+# Places in a thread's scratch, in floats.
+KEYS, VALUES, KEY_COLUMNS, COLUMNS, LEFT, STAGED, QUERY_SUMS, KEY_SUMS, VALUE_SUMS, WEIGHTS = range(0, 10 * SIDE, SIDE)
 SLOPES = WEIGHTS + CHUNK * SCORE_STRIDE
-QUERY_PANELS = SLOPES + CHUNK * SCORE_STRIDE
-GRADIENT_PANELS = QUERY_PANELS + CHUNK * MAX_HEAD_SIZE
-QUERY_SUMS = GRADIENT_PANELS + CHUNK * MAX_HEAD_SIZE
-KEY_SUMS = QUERY_SUMS + CHUNK * MAX_HEAD_SIZE
-VALUE_SUMS = KEY_SUMS + KEY_BLOCK * MAX_HEAD_SIZE
-TERM_SUMS = VALUE_SUMS + KEY_BLOCK * MAX_HEAD_SIZE
+TILE_SUMS = SLOPES + CHUNK * SCORE_STRIDE
+KEY_TERMS = TILE_SUMS + TILE_ROWS * PANEL
+TERM_SUMS = KEY_TERMS + KEY_BLOCK
 
 
 class AttentionGradientCall(NamedTuple):
-    forward: AttentionCall  # in float32, with no cache
+    forward: AttentionCall  # with no cache. Its keys and values are not read
+    keys: Rows
+    values: Rows
+    number_format: Fixed  # of the products, as `operands` numbers them
+    tile: int
     transposed_tile: int
     gradient: Rows
     query_gradient: Rows
@@ -72,29 +60,74 @@ class Block(NamedTuple):
 
 
 @inline
-def _multiply(
-    tile: int, left: Rows, row_step: int, right: Rows, shape: tuple[int, int, int], start: Rows, out: Rows
+def _most_steps(place: int) -> int:
+    """Of a panel of the right side that lies there."""
+    return MAX_HEAD_SIZE if place <= VALUES else KEY_BLOCK
+
+
+@inline
+def _pack(
+    call: AttentionGradientCall, room: Floats, place: int, source: Rows, across: int, lines: int, depth: int
 ) -> None:
-    """`out = start + left @ right`, for a shape of rows, depth and columns. The rows of `right` are panels."""
-    rows, depth, columns = shape
+    """Lays out the right side of a product."""
+    for first in range(0, lines, PANEL):
+        panel = at(room, place + MAX_HEAD_SIZE + first * _most_steps(place))
+        rows, count = stretch_from(source, across, first, 0), min(PANEL, lines - first)
+        pack_panel(call.number_format, across, rows, count, depth, panel, at(room, place + first), at(room, STAGED))
+
+
+@inline
+def _multiply(
+    call: AttentionGradientCall,
+    room: Floats,
+    left: Rows,
+    across: int,
+    right: int,
+    shape: tuple[int, int, int],
+    out: Rows,
+    adds: bool,
+) -> None:
+    """`left` times the side that is packed at `right`, for a shape of rows, depth and columns."""
+    (rows, depth, columns), number_format, zeros = shape, call.number_format, call.forward.zeros
+    steps, tile = steps_for(number_format, depth), call.transposed_tile if across else call.tile
+    if number_format != FLOAT:
+        words = at(room, LEFT + MAX_HEAD_SIZE)
+        left, depth = encode_left(number_format, across, left, rows, depth, words, at(room, LEFT), as_floats(0)), steps
     for first in range(0, columns, PANEL):
-        panel, form = row_of(right, first // PANEL), ceil_div(min(PANEL, columns - first), LANES)
+        panel, form = (
+            at(room, right + MAX_HEAD_SIZE + first * _most_steps(right)),
+            ceil_div(min(PANEL, columns - first), LANES),
+        )
         for top in range(0, rows, TILE_ROWS):
+            height, target = min(TILE_ROWS, rows - top), Rows(at(row_of(out, top), first), out.stride)
+            sums = Rows(at(room, TILE_SUMS), PANEL) if number_format == SHORT else target
+            start = target if adds and number_format != SHORT else Rows(zeros, 0)
+            line = at(left.data, top) if across else row_of(left, top)
             arguments = TileCall(
-                min(TILE_ROWS, rows - top),
+                height,
                 form,
-                at(left.data, top * row_step),
+                line,
                 4 * left.stride,
                 panel,
                 depth,
-                at(row_of(start, top), first if start.stride else 0),
+                start.data,
                 4 * start.stride,
-                at(row_of(out, top), first),
-                4 * out.stride,
+                sums.data,
+                4 * sums.stride,
                 panel,
                 0,
             )
             call_address(tile, arguments)
+            for row in range(height if number_format == SHORT else 0):
+                y = from_integer_bits(load(room, TILE_SUMS + row * PANEL, PANEL)) * load(room, right + first, PANEL)
+                scale, target_row = room[LEFT + top + row], row_of(target, row)
+                store(target_row, 0, fma(y, scale, load(target_row, 0, PANEL)) if adds else y * scale)
+
+
+@inline
+def _sums_at(call: AttentionGradientCall, room: Floats, place: int) -> Rows:
+    width = PANEL if call.number_format == SHORT else WIDE
+    return Rows(at(room, place), ceil_div(call.forward.head_size, width) * width)
 
 
 @inline
@@ -110,13 +143,15 @@ def _score_gradients(call: AttentionGradientCall, room: Floats, block: Block, ro
     number = (block.first_query + row * step_of(sight)) * forward.kv_heads * forward.group + block.head
     weights, slopes = at(room, WEIGHTS + row * SCORE_STRIDE), at(room, SLOPES + row * SCORE_STRIDE)
     seed = seed_of(forward.drop, number, block.first_key)
+    factor, log_total = forward.scale * LOG2_E, forward.log_totals[number]
     for index in range(0, block.keys, LANES):
-        score = load(weights, index, LANES) * (forward.scale * LOG2_E) - forward.log_totals[number]
+        score = fma(load(weights, index, LANES), factor, -log_total)
         if forward.reach:
             score = fma(load(bias_from(forward, block.head, ahead + index), 0, LANES), LOG2_E, score)
         if sight.varied and sight.euclidean:
             score += load(room, KEY_TERMS + index, LANES)
-        softmax = masked(sight, seen, block.first_key + index, LANES, exp2(minimum(1.0, score)), 0.0)
+        softmax = rough_exp2(minimum(1.0, score)) if forward.rounded else exp2(minimum(1.0, score))
+        softmax = masked(sight, seen, block.first_key + index, LANES, softmax, 0.0)
         weight = dropped(forward.drop, seed, index, softmax)
         store(weights, index, weight)
         slope = weight * load(slopes, index, LANES) - softmax * mean_slope
@@ -134,31 +169,26 @@ def _score_gradients(call: AttentionGradientCall, room: Floats, block: Block, ro
 
 @inline
 def _block_gradients(call: AttentionGradientCall, room: Floats, block: Block) -> None:
-    forward, size, padded = call.forward, call.forward.head_size, padded_size(call.forward)
+    forward, size = call.forward, call.forward.head_size
     queries = _of_head(forward, forward.queries, block.first_query, block.head)
     gradients = _of_head(forward, call.gradient, block.first_query, block.head)
     results = _of_head(forward, forward.out, block.first_query, block.head)
     weights, slopes = Rows(at(room, WEIGHTS), SCORE_STRIDE), Rows(at(room, SLOPES), SCORE_STRIDE)
-    zeros, shape = Rows(forward.zeros, 0), (block.queries, size, block.keys)
-    _multiply(forward.tile, queries, queries.stride, Rows(at(room, KEYS), padded * PANEL), shape, zeros, weights)
-    values = Rows(at(room, VALUE_ROOM + KEYS), padded * PANEL)
-    _multiply(forward.tile, gradients, gradients.stride, values, shape, zeros, slopes)
+    for left, right, out in ((queries, KEYS, weights), (gradients, VALUES, slopes)):
+        _multiply(call, room, left, 0, right, (block.queries, size, block.keys), out, False)
     for row in range(block.queries):
         products = splat(0.0, WIDE)
         for index in range(0, size, WIDE):
-            place = (index // PANEL * CHUNK + row) * PANEL + index % PANEL
             gradient = load_before(row_of(gradients, row), index, size, WIDE)
             products = fma(gradient, load_before(row_of(results, row), index, size, WIDE), products)
-            store(room, GRADIENT_PANELS + place, gradient)
-            store(room, QUERY_PANELS + place, load_before(row_of(queries, row), index, size, WIDE))
         _score_gradients(call, room, block, row, sum_lanes(products))
-    sums, keys = Rows(at(room, QUERY_SUMS), padded), Rows(at(room, VALUES), KEY_BLOCK * PANEL)
-    _multiply(forward.tile, slopes, SCORE_STRIDE, keys, (block.queries, block.keys, size), zeros, sums)
+    sums = _sums_at(call, room, QUERY_SUMS)
+    _multiply(call, room, slopes, 0, KEY_COLUMNS, (block.queries, block.keys, size), sums, False)
     out = _of_head(forward, call.query_gradient, block.first_query, block.head)
     _write(sums, block.queries, size, forward.scale, out, block.first_key > 0 or forward.sight.varied != 0)
-    for left, right, place in ((weights, GRADIENT_PANELS, VALUE_SUMS), (slopes, QUERY_PANELS, KEY_SUMS)):
-        sums, panels = Rows(at(room, place), padded), Rows(at(room, right), CHUNK * PANEL)
-        _multiply(call.transposed_tile, left, 1, panels, (block.keys, block.queries, size), sums, sums)
+    for left, columns, place in ((weights, gradients, VALUE_SUMS), (slopes, queries, KEY_SUMS)):
+        _pack(call, room, COLUMNS, columns, 1, size, block.queries)
+        _multiply(call, room, left, 1, COLUMNS, (block.keys, block.queries, size), _sums_at(call, room, place), True)
 
 
 @inline
@@ -172,29 +202,30 @@ def _write(sums: Rows, rows: int, size: int, scale: float, out: Rows, adds: bool
 
 
 @inline
-def _pack(forward: AttentionCall, room: Floats, first: int, count: int, kv_head: int) -> None:
-    """The keys as panels in both orientations, and the values in one."""
-    head_start, value_room = 4 * kv_head * forward.head_size, at(room, VALUE_ROOM)
-    for key in range(ceil_div(count, LANES) * LANES):
-        slot = first + min(key, count - 1) * step_of(forward.sight)
-        as_ints(at(room, KEY_OFFSETS))[key] = as_ints(at(room, VALUE_OFFSETS))[key] = slot * forward.key_stride
-        as_ints(at(value_room, KEY_OFFSETS))[key] = slot * forward.value_stride
-    for side in range(2):
-        source = at(forward.values if side else forward.keys, head_start)
-        pack_keys(forward, value_room if side else room, source, count)
-    pack_values(forward, room, at(forward.keys, head_start), count)
+def _begin_keys(call: AttentionGradientCall, room: Floats, first: int, count: int, kv_head: int) -> None:
+    forward, size = call.forward, call.forward.head_size
+    keys, values = _of_head(forward, call.keys, first, kv_head), _of_head(forward, call.values, first, kv_head)
+    for place, rows in ((KEYS, keys), (VALUES, values)):
+        _pack(call, room, place, rows, 0, count, size)
+    _pack(call, room, KEY_COLUMNS, keys, 1, size, count)
+    for place in range(0, count * _sums_at(call, room, KEY_SUMS).stride, WIDE):
+        store(room, KEY_SUMS + place, splat(0.0, WIDE))
+        store(room, VALUE_SUMS + place, splat(0.0, WIDE))
+    for key in range(ceil_div(count, LANES) * LANES if forward.sight.varied and forward.sight.euclidean else 0):
+        squares = splat(0.0, WIDE)
+        for index in range(0, size, WIDE):
+            x = load_before(row_of(keys, min(key, count - 1)), index, size, WIDE)
+            squares = fma(x, x, squares)
+        room[KEY_TERMS + key], room[TERM_SUMS + key] = sum_lanes(squares) * (-0.5 * forward.scale * LOG2_E), 0
 
 
 @inline
 def _write_keys(call: AttentionGradientCall, room: Floats, first: int, count: int, kv_head: int) -> None:
-    forward, size = call.forward, call.forward.head_size
-    key_sums, value_sums = (
-        Rows(at(room, KEY_SUMS), padded_size(forward)),
-        Rows(at(room, VALUE_SUMS), padded_size(forward)),
-    )
+    forward, size, keys = call.forward, call.forward.head_size, _of_head(call.forward, call.keys, first, kv_head)
+    key_sums, value_sums = _sums_at(call, room, KEY_SUMS), _sums_at(call, room, VALUE_SUMS)
     for key in range(count if forward.sight.varied and forward.sight.euclidean else 0):
         for index in range(0, size, WIDE):
-            x = load(room, VALUES + (index // PANEL * KEY_BLOCK + key) * PANEL + index % PANEL, WIDE)
+            x = load_before(row_of(keys, key), index, size, WIDE)
             store(row_of(key_sums, key), index, load(row_of(key_sums, key), index, WIDE) - x * room[TERM_SUMS + key])
     _write(key_sums, count, size, forward.scale, _of_head(forward, call.key_gradient, first, kv_head), False)
     _write(value_sums, count, size, 1.0, _of_head(forward, call.value_gradient, first, kv_head), False)
@@ -215,15 +246,11 @@ def _sequence_gradients(call: AttentionGradientCall, room: Floats, index: int, k
             store_before(out, place, heads * forward.head_size, splat(0.0, WIDE))
     for start in range(0, keys, KEY_BLOCK):
         count, first_key = min(KEY_BLOCK, keys - start), segment[2] + residue + start * step
-        _pack(forward, room, first_key, count, kv_head)
-        for place in range(0, count * padded_size(forward), WIDE):
-            store(room, KEY_SUMS + place, splat(0.0, WIDE))
-            store(room, VALUE_SUMS + place, splat(0.0, WIDE))
-        for place in range(0, count, WIDE):
-            store(room, TERM_SUMS + place, splat(0.0, WIDE))
+        _begin_keys(call, room, first_key, count, kv_head)
         for top in range(max(0, start - first_position) if sight.causal else 0, queries, CHUNK):
             rows, position = min(CHUNK, queries - top), first_position + top
             _, seen = within(sight, band(sight, position, position + rows - 1, keys), start, count)
+            seen = min(count, ceil_div(seen, WIDE) * WIDE)  # narrow numbers are paired across a wide vector
             for head in range(kv_head * heads, (kv_head + 1) * heads if seen > 0 else 0):
                 first_query = segment[0] + skipped + top * step
                 _block_gradients(call, room, Block(index, head, first_query, rows, start, seen, position, keys))

@@ -15,7 +15,7 @@ import numpy as np
 from regard.kernels.cpu.access import load, load_before, store, store_before, transpose
 from regard.kernels.cpu.functions import ROUNDER
 from regard.kernels.cpu.kernel import Fixed, Floats, Ints, Kernel, inline
-from regard.kernels.cpu.machine import address_of, as_ints, at
+from regard.kernels.cpu.machine import address_of, as_floats, as_ints, at
 from regard.kernels.cpu.rows import Rows, prefetch_rows, row_of, rows_from
 from regard.kernels.cpu.tasks import ceil_div, claim, scratch
 from regard.kernels.cpu.tiles import PANEL, Product
@@ -120,31 +120,62 @@ def encode_across(
         store_before(sums, 0, lines, load_before(sums, 0, lines, PANEL) + totals)
 
 
+@inline
+def encode_left(
+    number_format: int, across: int, left: Rows, lines: int, depth: int, words: Floats, scales: Floats, sums: Floats
+) -> Rows:
+    """A stretch of a left side. Its stride is a cache line more than needed, so that rows fall in different sets."""
+    if across:
+        out = Rows(words, ceil_div(lines, PANEL) * PANEL + LANES)
+        for top in range(0, lines, PANEL):
+            rows, strip = Rows(at(left.data, top), left.stride), Rows(at(words, top), out.stride)
+            totals = at(sums, top) if address_of(sums) else sums
+            encode_across(number_format, rows, depth, lines - top, strip, at(scales, top), totals)
+        return out
+    out = Rows(words, steps_for(number_format, depth) + LANES)
+    for line in range(lines):
+        scales[line] = encode_along(number_format, row_of(left, line), depth, row_of(out, line))
+    return out
+
+
+@inline
+def pack_panel(
+    number_format: int, across: int, source: Rows, lines: int, depth: int, panel: Floats, scales: Floats, room: Floats
+) -> None:
+    """A stretch of up to 64 lines of a right side."""
+    if across:
+        encode_across(number_format, source, depth, lines, Rows(panel, PANEL), scales, as_floats(0))
+        return
+    offsets, staged = as_ints(room), Rows(at(room, 2 * LANES), steps_for(number_format, depth) + LANES)
+    store(scales, 0, splat(1.0, PANEL))
+    for top in range(0, lines, LANES):
+        count = min(LANES, lines - top)
+        for line in range(count):
+            scales[top + line] = encode_along(number_format, row_of(source, top + line), depth, row_of(staged, line))
+        for line in range(LANES):  # the last is repeated to fill a square, and its sums are never stored
+            offsets[line] = address_of(row_of(staged, min(line, count - 1)))
+        for step in range(0, steps_for(number_format, depth), LANES):
+            transpose(offsets, 4 * step, at(panel, step * PANEL + top), PANEL)
+
+
+@inline
+def stretch_from(rows: Rows, across: int, line: int, start: int) -> Rows:
+    return Rows(at(row_of(rows, start), line) if across else at(row_of(rows, line), start), rows.stride)
+
+
 class PackCall(NamedTuple):
     source: Rows
     packed: Packed
     across: Fixed
     number_format: Fixed
-    no_sums: Floats = None
 
 
 @Kernel
 def pack_operand(call: PackCall, worker: Ints) -> None:
     packed, panels = call.packed, ceil_div(call.packed.lines, PANEL)
-    offsets, staged = as_ints(scratch(worker)), Rows(at(scratch(worker), 2 * LANES), MAX_STEPS + LANES)
-    for line in range(LANES):
-        offsets[line] = address_of(row_of(staged, line))
     for task in claim(worker, ceil_div(packed.depth, packed.stretch) * panels):
         start, first = task // panels * packed.stretch, task % panels * PANEL
         depth, lines = min(packed.stretch, packed.depth - start), min(PANEL, packed.lines - first)
-        out, scales = Rows(at(packed.panels, task * packed.steps * PANEL), PANEL), at(packed.scales, task * PANEL)
-        if call.across:
-            rows = Rows(at(row_of(call.source, start), first), call.source.stride)
-            encode_across(call.number_format, rows, depth, lines, out, scales, call.no_sums)
-            continue
-        for top in range(0, lines, LANES):
-            for line in range(LANES):  # the last is repeated to fill a square, and its sums are never stored
-                source = at(row_of(call.source, first + min(top + line, lines - 1)), start)
-                scales[top + line] = encode_along(call.number_format, source, depth, row_of(staged, line))
-            for step in range(0, steps_for(call.number_format, depth), LANES):
-                transpose(offsets, 4 * step, at(row_of(out, step), top), PANEL)
+        panel, scales = at(packed.panels, task * packed.steps * PANEL), at(packed.scales, task * PANEL)
+        source = stretch_from(call.source, call.across, first, start)
+        pack_panel(call.number_format, call.across, source, lines, depth, panel, scales, scratch(worker))

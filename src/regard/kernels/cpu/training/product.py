@@ -14,7 +14,7 @@ from regard.kernels.cpu.machine import CACHE_LINE, address_of, as_bytes, as_floa
 from regard.kernels.cpu.rows import Rows, prefetch_rows, row_of, rows_from
 from regard.kernels.cpu.tasks import TEAM_SIZE, ceil_div, claim, scratch
 from regard.kernels.cpu.tiles import PANEL, STEP_BYTES, TILE_ROWS, TileCall
-from regard.kernels.cpu.training.operands import MAX_STEPS, SHORT, Packed, encode_across, encode_along, steps_for
+from regard.kernels.cpu.training.operands import SHORT, Packed, encode_left, steps_for, stretch_from
 from regard.kernels.cpu.vector import LANES, fma, from_integer_bits, maximum, splat
 
 BLOCK_ALONG = 16 * TILE_ROWS
@@ -57,23 +57,6 @@ def _height(call: ProductCall, threads: int) -> int:
 
 
 @inline
-def _encode(call: ProductCall, room: Floats, first: int, count: int, start: int, depth: int, sums: Floats) -> Rows:
-    """A stretch of a block. Its stride is a cache line more than needed, so that rows fall in different sets."""
-    if call.across:
-        out = Rows(at(room, ENCODED), ceil_div(count, PANEL) * PANEL + LANES)
-        for top in range(0, count, PANEL):
-            rows, strip = Rows(at(row_of(call.left, start), first + top), call.left.stride), at(out.data, top)
-            scales, totals = at(room, SCALES + top), at(sums, first + top) if address_of(sums) else sums
-            encode_across(call.number_format, rows, depth, count - top, Rows(strip, out.stride), scales, totals)
-        return out
-    out = Rows(at(room, ENCODED), min(MAX_STEPS, call.right.steps) + LANES)
-    for row in range(count):
-        line = at(row_of(call.left, first + row), start)
-        room[SCALES + row] = encode_along(call.number_format, line, depth, row_of(out, row))
-    return out
-
-
-@inline
 def _finish(
     call: ProductCall, room: Floats, first: int, top: int, rows: int, column: int, scales: Floats, start: int
 ) -> None:
@@ -112,7 +95,9 @@ def product(call: ProductCall, worker: Ints) -> None:
             start = stretch * right.stretch
             depth = min(right.stretch, right.depth - start)
             steps = steps_for(call.number_format, depth)
-            left = _encode(call, room, first, count, start, depth, as_floats(0) if group else call.line_sums)
+            sums = at(call.line_sums, first) if address_of(call.line_sums) and not group else as_floats(0)
+            source, words = stretch_from(call.left, call.across, first, start), at(room, ENCODED)
+            left = encode_left(call.number_format, call.across, source, count, depth, words, at(room, SCALES), sums)
             for panel in range(panels * group // groups, panels * (group + 1) // groups):
                 number, column = stretch * panels + panel, panel * PANEL
                 weights, form = at(right.panels, number * right.steps * PANEL), ceil_div(right.lines - column, LANES)
