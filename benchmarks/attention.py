@@ -23,7 +23,7 @@ def _race(title: str, ours: Pass, theirs: Pass, peer: str, rounds: int, peer_is_
     forward, both = [[], []], [[], []]
     for side, run in [*enumerate((ours, theirs))] * rounds:
         time.sleep(SETTLE)
-        with nn.kernels("float32") if peer_is_ours or not side else contextlib.nullcontext():
+        with nn.kernels() if peer_is_ours or not side else contextlib.nullcontext():
             until = time.perf_counter() + 0.2
             while (start := time.perf_counter()) < until:
                 out = run()

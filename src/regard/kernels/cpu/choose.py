@@ -59,17 +59,18 @@ def _settle_best(row: Row, number: int) -> float:
 def choose(call: ChooseCall, worker: Ints) -> None:
     row = _row_in(call, scratch(worker))
     for number in claim(worker, call.rows[0]):
-        for index in range(0, row.size, LANES):
-            store(row.logits, index, load_before(row_of(call.logits, number), index, row.size, LANES))
+        for index in range(0, row.size, WIDE):
+            store(row.logits, index, load_before(row_of(call.logits, number), index, row.size, WIDE))
         best, settings, row.error[0] = list_of(call.best, number, call.wanted), row_of(call.sampling, number), 0
         if call.exact.matrix.panel_count:
             normaliser = _settle_best(row, number)
+            best.tokens[0] = row.finalists.tokens[0]
         else:
             clear(best, call.wanted)
             peak, total = summarise(row.logits, 0, row.size, best, call.wanted)
             normaliser = peak + math.log(total)
         if settings[TEMPERATURE] > 0 or call.exact.matrix.panel_count:
-            best.tokens[0] = sample(row, settings)
+            best.tokens[0] = sample(row, settings, best.tokens[0])
             best.values[0] = row.logits[best.tokens[0]]
         if address_of(call.normalisers):
             call.normalisers[number] = normaliser

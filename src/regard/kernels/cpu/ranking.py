@@ -8,7 +8,6 @@ from regard.kernels.cpu.functions import LOG2_E, exp2
 from regard.kernels.cpu.kernel import Floats, Ints, inline
 from regard.kernels.cpu.machine import at
 from regard.kernels.cpu.vector import (
-    LANES,
     WIDE,
     lanes_at_least,
     max_lanes,
@@ -67,8 +66,8 @@ def summarise(logits: Floats, first_token: int, tokens: int, shortlist: Ranking,
     for index in range(0, tokens, WIDE):
         totals += exp2((load(logits, index, WIDE) - peak) * LOG2_E)
     if peak >= shortlist.values[count - 1]:
-        for index in range(0, tokens, LANES):
-            contenders, lane = lanes_at_least(load(logits, index, LANES), shortlist.values[count - 1]), index
+        for index in range(0, tokens, WIDE):
+            contenders, lane = lanes_at_least(load(logits, index, WIDE), shortlist.values[count - 1]), index
             while contenders:
                 if contenders & 1 and lane < tokens:
                     offer(shortlist, count, first_token + lane, logits[lane])

@@ -18,7 +18,7 @@ from regard.kernels.cpu.linear import multiply_column
 from regard.kernels.cpu.machine import at
 from regard.kernels.cpu.ranking import Ranking, clear, offer, peak_of
 from regard.kernels.cpu.rescore import SAFETY
-from regard.kernels.cpu.vector import LANES, WIDE, lanes_at_least, minimum, splat, sum_lanes, where_at_least
+from regard.kernels.cpu.vector import LANES, WIDE, fma, lanes_at_least, minimum, splat, sum_lanes, where_at_least
 from regard.kernels.noise import RACE_RANGE, STRIDE
 
 TEMPERATURE, TOP_K, TOP_P, MIN_P, KEY, BARRED = range(6)
@@ -26,6 +26,7 @@ MOST_BARRED = 8
 SETTINGS = BARRED + MOST_BARRED
 FINALISTS = 16
 LEAST_WEIGHT = 1e-30
+LONGEST_STRIDE = 2.0**-12  # of a bisection, down from the top, where a floor most often is
 
 
 class Row(NamedTuple):
@@ -54,14 +55,18 @@ def settle(row: Row, token: int) -> float:
 
 
 @inline
-def _settle_between(row: Row, low: float, high: float) -> None:
-    for index in range(0, row.size, LANES):
-        x, token = load(row.logits, index, LANES), index
+def _settle_between(row: Row, low: float, high: float) -> float:
+    """Returns the highest of those that it settled."""
+    highest = np.float32(-math.inf)
+    for index in range(0, row.size, WIDE):
+        x, token = load(row.logits, index, WIDE), index
         inside = lanes_at_least(x, low) & lanes_at_least(high, x)
         while inside:
             if inside & 1:
                 settle(row, token)
+                highest = max(highest, row.logits[token])
             inside, token = inside >> 1, token + 1
+    return highest  # type: ignore[return-value]
 
 
 @inline
@@ -76,56 +81,62 @@ def _tally(weights: Floats, size: int, floor: float) -> tuple[float, float]:
 
 
 @inline
-def _highest_floor(row: Row, low: float, count: float, mass: float) -> float:
-    """The least of the fewest weights that are `count` in number and `mass` in sum, by bisection."""
-    weights, size, high, kept_high = row.weights, row.size, 1.001, 0.0
+def _highest_floor(
+    weights: Floats, size: int, low: float, count: float, mass: float, spare: Floats
+) -> tuple[float, Floats, int]:
+    """The least of the fewest weights that are `count` in number and `mass` in sum, by bisection; and those weights."""
+    high, kept_high = 1.001, 0.0
     while size - kept_high > 1 and high > low * (1 + 1e-7):
-        middle = math.sqrt(low * high)
+        middle = max(math.sqrt(low * high), high * LONGEST_STRIDE)
         kept, total = _tally(weights, size, middle)
         if kept < count or total < mass:
             high, kept_high = middle, kept
         else:  # so that later rounds have fewer to look at
             low, end, size = middle, size, 0
             for index in range(0, end, LANES):
-                size += store_at_least(at(row.spare, size), load(weights, index, LANES), low)
-            weights = row.spare
+                size += store_at_least(at(spare, size), load(weights, index, LANES), low)
+            weights = spare
             store(weights, size, splat(0.0, WIDE))
     least = 1.0
     for index in range(size):
         least = min(least, weights[index])
-    return max(low, least)
+    return max(low, least), weights, size
 
 
 @inline
 def _weigh(row: Row, settings: Floats, peak: float) -> float:
     """Works out the weights, and returns the least that top-k, top-p and min-p keep."""
+    factor, totals = LOG2_E / settings[TEMPERATURE], splat(0.0, WIDE)
     for index in range(0, row.size, WIDE):
-        gaps = minimum(0.0, load(row.logits, index, WIDE) - peak)
-        store(row.weights, index, exp2(gaps * (LOG2_E / settings[TEMPERATURE])))
-    floor = LEAST_WEIGHT
-    if 0 < settings[TOP_K] < row.size:
-        floor = _highest_floor(row, floor, float(settings[TOP_K]), 0.0)
+        x = exp2(minimum(0.0, load(row.logits, index, WIDE) - peak) * factor)
+        store(row.weights, index, x)
+        totals += x
+    floor, weights, size, total = LEAST_WEIGHT, row.weights, row.size, sum_lanes(totals)
+    if 0 < settings[TOP_K] < size:
+        floor, weights, size = _highest_floor(weights, size, floor, float(settings[TOP_K]), 0.0, row.spare)
+        total = _tally(weights, size, floor)[1]
     if settings[TOP_P] < 1:
-        floor = _highest_floor(row, floor, 1.0, float(settings[TOP_P] * _tally(row.weights, row.size, floor)[1]))
+        floor = _highest_floor(weights, size, floor, 1.0, float(settings[TOP_P] * total), row.spare)[0]
     return max(floor, float(settings[MIN_P]))
 
 
 @inline
 def _race(row: Row, settings: Floats, floor: float) -> int:
     """The token whose weight, over its own exponential variate, is greatest."""
-    temperature, finalists, times = float(settings[TEMPERATURE]), row.finalists, row.spare
+    temperature, finalists, times, bar = float(settings[TEMPERATURE]), row.finalists, row.spare, np.float32(0)
     seed, doubt = seed_of(Drop(int(settings[KEY]), 0, 1.0), 0, 0), math.exp(SAFETY * row.error[0] / temperature)
     clear(finalists, FINALISTS)
-    for index in range(0, row.size, LANES):
-        x, token = load(row.weights, index, LANES), index
+    for index in range(0, row.size, WIDE):
+        x, token = load(row.weights, index, WIDE), index
         racers = lanes_at_least(x, floor)
         if racers:
-            shares = (random_bits(seed + index * STRIDE, x, 1) + 0.5) * (1 / RACE_RANGE)
-            racers &= lanes_at_least(x, shares * (max(finalists.values[0], 0) / doubt))  # a variate exceeds its share
+            shares = fma(random_bits(seed + index * STRIDE, x, 1), 1 / RACE_RANGE, 0.5 / RACE_RANGE)
+            racers &= lanes_at_least(x, shares * bar)  # a variate exceeds its share
             store(times, 0, shares)
         while racers:
             if racers & 1:
                 offer(finalists, FINALISTS, token, row.weights[token] / -math.log1p(-times[token - index]))
+                bar = np.float32(finalists.values[0] / doubt)
             racers, token = racers >> 1, token + 1
     winner, best = finalists.tokens[0], 0.0
     for place in range(FINALISTS):
@@ -137,15 +148,15 @@ def _race(row: Row, settings: Floats, floor: float) -> int:
 
 
 @inline
-def sample(row: Row, settings: Floats) -> int:
+def sample(row: Row, settings: Floats, likeliest: int) -> int:
     """A winner near the floor might lie on either side of it. The floor is then settled, and the race is run again."""
     for place in range(BARRED, SETTINGS):
         if 0 <= settings[place] < row.size:
             row.logits[int(settings[place])] = -math.inf
     temperature, margin, token = float(settings[TEMPERATURE]), SAFETY * float(row.error[0]), 0
+    peak = row.logits[likeliest] if row.logits[likeliest] > -math.inf else peak_of(row.logits, row.size)
     if margin:
-        _settle_between(row, peak_of(row.logits, row.size) - np.float32(margin), math.inf)
-    peak = peak_of(row.logits, row.size)
+        peak = _settle_between(row, peak - margin, math.inf)
     for slack in (margin, 0.0):
         floor = _weigh(row, settings, peak)
         edge = peak + temperature * math.log(floor)

@@ -129,7 +129,7 @@ def _where_at_least(builder: Any, x: Any, floor: Any, value: Any) -> Any:
 
 
 def _lanes_at_least(builder: Any, x: Any, floor: Any) -> Any:
-    return builder.zext(builder.bitcast(builder.fcmp_ordered(">=", x, floor), I16), I64)
+    return builder.zext(builder.bitcast(builder.fcmp_ordered(">=", x, floor), ir.IntType(x.type.count)), I64)
 
 
 def _on_bits(builder: Any, x: Any, instruction: Any, constant: int) -> Any:
@@ -168,7 +168,7 @@ sum_lanes = _lanewise(lambda builder, x: _fold(builder, x, builder.fadd), lambda
 max_lanes = _lanewise(
     lambda builder, x: _fold(builder, x, lambda a, b: _larger(builder, a, b)), lambda _: types.float32
 )
-lanes_at_least = _lanewise(_lanes_at_least, lambda _: types.int64)  # (x, floor): a bit for each of 16 lanes
+lanes_at_least = _lanewise(_lanes_at_least, lambda _: types.int64)  # (x, floor): a bit for each lane
 
 
 @intrinsic(prefer_literal=True)
