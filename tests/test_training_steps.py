@@ -49,6 +49,50 @@ def test_a_whole_model_has_the_plain_form_s_gradients(saved, name):
         torch.testing.assert_close(ours.double(), plain, atol=1e-4 * plain.abs().max() + 1e-7, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["translator", "gpt2", "llama", "bert"])
+def test_a_replayed_step_has_the_bits_of_one_that_runs_in_python(saved, name):
+    """As batches grow past the record's room, shrink, turn long, and leave some tokens unscored."""
+    module = (regard.build(TRANSLATOR) if name == "translator" else regard.load(saved(name)[1])).module.train()
+    module.set_dropout(0.1, 0.1, 0.1, 0.1)
+    plan = Recipe("lm", "out", "data", smoothing=0.1, steps=10, warmup=1, rate=1e-3)
+    launcher = Launcher("int16", isa.chosen(), 2)
+    replayed, eager = (Stepper(copy.deepcopy(module), plan, launcher, Processes()) for _ in range(2))
+    eager._replay = None
+    batches = [
+        [9, 20],
+        [20, 8],
+        [3],
+        [30] * 20,
+        [1, 2, 40],
+        [25] * 21,
+        [60 if name == "translator" else 120] * 2,
+        [5, 5],
+        [6, 7],
+        [9, 2],
+    ]
+    for number, lengths in enumerate(batches, 1):
+        batch = lessons(lengths, sourced=name == "translator")
+        batch[0].targets[: 3 * (number > 8)] = -1
+        assert replayed.step(number, batch)[:3] == eager.step(number, batch)[:3]
+        for ours, theirs in zip(replayed.trained.values(), eager.trained.values(), strict=True):
+            assert torch.equal(ours.grad, theirs.grad)
+    assert replayed._replay.recordable
+
+
+def test_tensor_work_outside_the_ops_is_never_left_out_of_a_step():
+    module, batch = regard.build(TRANSLATOR).module, lessons([5, 20])
+    plain = gradients(module, batch)
+    for register, hook in (
+        ("register_forward_hook", lambda _, __, out: out + out),
+        ("register_full_backward_hook", lambda _, given, __: (given[0] + given[0],)),
+    ):
+        hooked = copy.deepcopy(module)
+        getattr(hooked.decoder.final_norm, register)(hook)
+        found = gradients(hooked, batch)
+        torch.testing.assert_close(found, gradients(hooked, batch, accumulation=2), atol=1e-5, rtol=1e-4)
+        assert not torch.allclose(found[1][0], plain[1][0])
+
+
 @pytest.mark.parametrize("pieces", [2, 3])
 def test_accumulation_is_exact(pieces):
     module, batch = regard.build(TRANSLATOR).module, lessons([2, 20])

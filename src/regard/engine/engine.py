@@ -15,6 +15,7 @@ from regard.engine.runner import Runner
 from regard.engine.scheduler import Budget, Scheduler
 from regard.engine.search import Hypothesis, Request
 from regard.engine.turns import Turns
+from regard.nn.transformer import is_hooked
 from regard.ops.cuda.weights import GpuWeights
 from regard.ops.replay import AnyWeights, Array
 from regard.ops.weights import Weights
@@ -45,7 +46,7 @@ class Engine:
             per_token = 2 * sum(parameter.numel() for parameter in module.parameters())
             self.step_tokens = max(64, min(STEP_TOKENS, int(STEP_OPERATIONS / per_token)))
             self._rows, self._budget = ROWS_PER_THREAD * weights.threads, Budget()
-        self._record = not _is_hooked(module)
+        self._record = not is_hooked(module)
         self._passes = Passes(self._run_module, self._run_weights, STEP_TOKENS, self._record)
         self._embedder = Embedder(self._passes, self.step_tokens)
         self._turns, self._submitting = Turns(), threading.Lock()
@@ -146,11 +147,3 @@ class Engine:
     def logits(self, sequence: Sequence[int], source: Sequence[int] | None) -> Array:
         with self.passes() as passes:
             return passes.logits(sequence, source)
-
-
-def _is_hooked(module: nn.Transformer) -> bool:
-    """Whether any hook is watching. It may do anything at all, so it has to run at every step."""
-    from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
-
-    own = any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
-    return own or bool(_global_forward_hooks or _global_forward_pre_hooks)

@@ -15,7 +15,7 @@ from regard.ops import Layout, Segments
 from regard.ops.layout import positions_in, segment_table
 from regard.ops.replay import AnyWeights, Array, Replay, run_eagerly
 
-Sequences = Sequence[Sequence[int]]
+Sequences = Sequence[Sequence[int] | Array]
 
 
 class Signal(list[int]):
@@ -36,7 +36,29 @@ def packed(sequences: Sequences, types: Sequences | None = None) -> list[Array]:
 
 
 def _joined(sequences: Sequences) -> Array:
+    if sequences and isinstance(sequences[0], np.ndarray):
+        return np.concatenate(sequences, dtype=np.int64)
     return np.fromiter(itertools.chain.from_iterable(sequences), np.int64)
+
+
+def inputs_of(sequences: Sequences, sources: Sequences | None, types: Sequences | None = None) -> list[Array]:
+    """What `hidden_states` takes."""
+    inputs = packed(sequences, types)
+    if sources is not None:
+        inputs += [segment_table(inputs[-1][:, 1], [len(source) for source in sources]), *packed(sources)]
+    return inputs
+
+
+def hidden_states(module: nn.Transformer, *inputs: Tensor, reads: str = "tokens") -> Tensor:
+    (tokens, positions, types, table, *sourced), source, source_segments = inputs, None, None
+    if sourced and module.encoder:
+        cross_table, source_tokens, source_positions, source_types, source_table = sourced
+        source = module.encoder(source_tokens, Layout(source_positions, Segments(source_table)), types=source_types)
+        source_segments = Segments(cross_table)
+    hidden: Tensor = module.last_stack(
+        tokens, Layout(positions, Segments(table), source_segments), source, types, reads
+    )
+    return hidden
 
 
 def _check_numbers(values: Array) -> None:
@@ -72,14 +94,14 @@ class Passes:
 
     def classify(self, sequences: Sequences, types: Sequences | None = None, sources: Sequences | None = None) -> Array:
         """The classifier's logits: a row for each sequence, or for each token."""
-        return self._run(self._classify, (), *self._inputs(sequences, sources, types))[0]
+        return self._run(self._classify, (), *inputs_of(sequences, sources, types))[0]
 
     def _classify(self, *inputs: Tensor) -> list[Tensor]:
         classifier = self._module.classifier
         assert classifier
         if classifier.reads in ("first", "last") and not self._is_hooked:  # a hook expects a row for each token
-            return [classifier(self._hidden(*inputs, reads=classifier.reads), None)]
-        return [classifier(self._hidden(*inputs), Segments(inputs[3]))]
+            return [classifier(hidden_states(self._module, *inputs, reads=classifier.reads), None)]
+        return [classifier(hidden_states(self._module, *inputs), Segments(inputs[3]))]
 
     def predict(self, sequences: Sequences, token: int, count: int) -> list[Array]:
         """Wherever the token stands: the likeliest `count` tokens for that place, and their log-probabilities."""
@@ -89,43 +111,20 @@ class Passes:
 
     def _predict(self, count: int, rows: Tensor, *inputs: Tensor) -> list[Tensor]:
         assert self._module.head
-        return list(self._module.head.predict(ops.lookup(self._hidden(*inputs), rows), count)[:2])
+        return list(self._module.head.predict(ops.lookup(hidden_states(self._module, *inputs), rows), count)[:2])
 
     def score(self, sequences: Sequences, sources: Sequences | None) -> list[Array]:
         """The log-probability of each sequence's tokens after its first."""
         inputs = [sequence[:-1] for sequence in sequences]
         targets = np.concatenate([sequence[1:] for sequence in sequences])
-        (scores,) = self._run(self._score, (), targets, *self._inputs(inputs, sources))
+        (scores,) = self._run(self._score, (), targets, *inputs_of(inputs, sources))
         return np.split(scores, np.cumsum([len(sequence) for sequence in inputs[:-1]], dtype=np.int64))
 
     def _score(self, targets: Tensor, *inputs: Tensor) -> list[Tensor]:
         assert self._module.head
-        return [self._module.head.predict(self._hidden(*inputs), 1, targets).target_logprobs]
+        return [self._module.head.predict(hidden_states(self._module, *inputs), 1, targets).target_logprobs]
 
     def logits(self, sequence: Sequence[int], source: Sequence[int] | None) -> Array:
-        head, inputs = self._module.head, self._inputs([sequence], None if source is None else [source])
+        head, inputs = self._module.head, inputs_of([sequence], None if source is None else [source])
         assert head
-        return run_eagerly(lambda *tensors: [head(self._hidden(*tensors))], self._weights, inputs)[0]
-
-    @staticmethod
-    def _inputs(sequences: Sequences, sources: Sequences | None, types: Sequences | None = None) -> list[Array]:
-        inputs = packed(sequences, types)
-        if sources is not None:
-            inputs += [segment_table(inputs[-1][:, 1], [len(source) for source in sources]), *packed(sources)]
-        return inputs
-
-    def _hidden(
-        self, tokens: Tensor, positions: Tensor, types: Tensor, table: Tensor, *sourced: Tensor, reads: str = "tokens"
-    ) -> Tensor:
-        source, source_segments = None, None
-        if sourced and self._module.encoder:
-            cross_table, source_tokens, source_positions, source_types, source_table = sourced
-            source_layout = Layout(source_positions, Segments(source_table))
-            source, source_segments = (
-                self._module.encoder(source_tokens, source_layout, types=source_types),
-                Segments(cross_table),
-            )
-        hidden: Tensor = self._module.last_stack(
-            tokens, Layout(positions, Segments(table), source_segments), source, types, reads
-        )
-        return hidden
+        return run_eagerly(lambda *tensors: [head(hidden_states(self._module, *tensors))], self._weights, inputs)[0]

@@ -228,3 +228,10 @@ class Transformer(nn.Module):
     def _ids(self, sequences: Sequences) -> Tensor:
         ids = np.concatenate([ids.cpu() if isinstance(ids, Tensor) else ids for ids in sequences])
         return torch.as_tensor(ids, dtype=torch.int64, device=self.embedding.weight.device)
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether any hook is watching. It may do anything at all, so no step can be replayed without it."""
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    is_global = any(getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
+    return is_global or any(getattr(part, kind) for part in module.modules() for kind in kinds)

@@ -6,6 +6,12 @@ import torch
 from torch import Tensor
 
 from regard.kernels import noise
+from regard.ops.dispatch import op
+
+
+@op
+def draw_key() -> int:
+    return int(torch.randint(noise.MASK, ()))
 
 
 class Dropout(NamedTuple):
@@ -15,7 +21,7 @@ class Dropout(NamedTuple):
     @staticmethod
     def draw(rate: float) -> "Dropout | None":
         """A new mask, from PyTorch's generator. There is none without gradients: generating is never noisy."""
-        return Dropout(rate, int(torch.randint(noise.MASK, ()))) if rate and torch.is_grad_enabled() else None
+        return Dropout(rate, draw_key()) if rate and torch.is_grad_enabled() else None
 
     def factors(self, rows: Tensor, columns: int) -> Tensor:
         """For each of these row numbers and each column: 0 if it is dropped, else 1 / (1 - rate)."""

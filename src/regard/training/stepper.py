@@ -25,6 +25,7 @@ from regard.training.learner import Learner, count_targets, recompute_blocks
 from regard.training.objectives import Lesson
 from regard.training.optimiser import Optimiser, rate_at
 from regard.training.recipe import Recipe
+from regard.training.replay import StepReplay
 from regard.training.sharding import local, spread, whole
 
 LESS_MEMORY = "Raise accumulation, turn on recompute, lower batch_tokens or max_length, or train with lora or shard."
@@ -52,6 +53,8 @@ class Stepper:
         self._parameters = dict(module.named_parameters())
         self.trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
         launcher = place if isinstance(place, Launcher) else None
+        is_one_pass = processes.count == 1 and plan.accumulation == 1 and not plan.recompute
+        self._replay = StepReplay(module, launcher, plan.smoothing) if launcher and is_one_pass else None
         self._optimiser = Optimiser(self.trained, plan.optimiser == "muon", plan.weight_decay or 0, launcher, processes)
 
     def state(self) -> dict[str, Tensor]:
@@ -95,6 +98,8 @@ class Stepper:
             torch.default_generator.manual_seed(seed)
             if self._gpu:
                 torch.cuda.manual_seed(seed)
+            if self._replay and (replayed := self._replay.gradients(lessons, share)) is not None:
+                return replayed
             piece, waits = lessons[pieces[place]], place + count < len(pieces)
             unsynced: Any = getattr(self._learner, "no_sync", None) if waits else None
             with using(self.backend), (unsynced or contextlib.nullcontext)():
@@ -108,6 +113,7 @@ class Stepper:
         squares = self._optimiser.gradient_squares()
         norm = math.sqrt(sum(squares.values()))
         if not math.isfinite(loss + norm):
+            self._replay = None  # which would run no hook
             with health.faults_in(self._module) as faults:
                 self.gradients(number, lessons)
             raise RegardError(

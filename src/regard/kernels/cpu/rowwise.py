@@ -13,6 +13,7 @@ from regard.kernels.cpu.rows import SEGMENT_WORDS, TASK_ROWS, Rows, row_of, task
 from regard.kernels.cpu.statistics import standardising
 from regard.kernels.cpu.tasks import ceil_div, claim
 from regard.kernels.cpu.vector import (
+    LANES,
     WIDE,
     maximum,
     splat,
@@ -80,6 +81,7 @@ class RotateCall(NamedTuple):
     waves: Rows
     out: Rows
     interleaved: Fixed
+    direction: float = 1.0  # or -1, to turn back
 
 
 @Kernel
@@ -92,17 +94,18 @@ def rotate(call: RotateCall, worker: Ints) -> None:
             for head in range(call.heads if call.interleaved else 0):
                 x, out = at(row_of(call.x, row), head * 2 * half), at(row_of(call.out, row), head * 2 * half)
                 for pair in range(half):
-                    even, odd = x[2 * pair], x[2 * pair + 1]
-                    out[2 * pair] = even * sines[half + pair] - odd * sines[pair]
-                    out[2 * pair + 1] = odd * sines[half + pair] + even * sines[pair]
-            for index in range(0, 0 if call.interleaved else half, WIDE):
-                sine, cosine = load_before(sines, index, half, WIDE), load_before(at(sines, half), index, half, WIDE)
+                    even, odd, sine = x[2 * pair], x[2 * pair + 1], sines[pair] * np.float32(call.direction)
+                    out[2 * pair] = even * sines[half + pair] - odd * sine
+                    out[2 * pair + 1] = odd * sines[half + pair] + even * sine
+            for index in range(0, 0 if call.interleaved else half, LANES):
+                turn = load_before(sines, index, half, LANES) * call.direction
+                cosine = load_before(at(sines, half), index, half, LANES)
                 for head in range(call.heads):
                     x = at(row_of(call.x, row), head * call.head_size)
                     out = at(row_of(call.out, row), head * call.head_size)
-                    a, b = load_before(x, index, half, WIDE), load_before(at(x, half), index, half, WIDE)
-                    store_before(out, index, half, a * cosine - b * sine)
-                    store_before(at(out, half), index, half, b * cosine + a * sine)
+                    a, b = load_before(x, index, half, LANES), load_before(at(x, half), index, half, LANES)
+                    store_before(out, index, half, a * cosine - b * turn)
+                    store_before(at(out, half), index, half, b * cosine + a * turn)
 
 
 class RememberCall(NamedTuple):

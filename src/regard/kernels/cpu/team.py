@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,8 +59,15 @@ class Program:
             entries.append([code, tasks.HEADER_WORDS + len(fields), *upcoming, *fields])
             if weights is not None:
                 upcoming = [weights.ctypes.data, weights.nbytes]
-        self._table = array.array("q", itertools.chain.from_iterable(reversed(entries)))
-        self.address = self._table.buffer_info()[0]
+        self.table = array.array("q", itertools.chain.from_iterable(reversed(entries)))
+        self.address = self.table.buffer_info()[0]
+
+    def call_starts(self) -> Iterator[int]:
+        """Where in the table each call's fields begin."""
+        entry = 0
+        while self.table[entry + tasks.KERNEL]:
+            yield entry + tasks.HEADER_WORDS
+            entry += self.table[entry + tasks.ENTRY_WORDS]
 
     def run(self) -> None:
         _team().run(self.address, self._threads)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from regard.kernels import noise
@@ -27,7 +28,8 @@ from regard.kernels.cpu.training.product import NO_ROWS
 from regard.kernels.cpu.training.scan import ScanGradientCall, has_room, scan_backward
 from regard.kernels.cpu.vector import WIDE
 from regard.ops.cpu import CpuBackend
-from regard.ops.dropout import Dropout
+from regard.ops.dispatch import plain
+from regard.ops.dropout import Dropout, draw_key
 from regard.ops.layout import Segments, segment_table
 from regard.ops.rule import Rule
 from regard.ops.training.graph import Gradients, differentiable, split, wanted, wholes_of
@@ -67,13 +69,24 @@ def _is_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return _dense(x, x.shape[0], inputs) and _dense(weight, outputs, inputs) and _dense(bias, outputs)
 
 
+def _has_long_segments(table: NDArray[np.int64]) -> bool:
+    return bool(table[:, 3].sum() >= NARROW_FROM * len(table))
+
+
 class TrainingBackend:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher, self._forward = launcher, CpuBackend(launcher)
 
     def run(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         self._launcher.calls.clear()  # of an op that was interrupted
-        return getattr(self, name)(*arguments, **keywords) if hasattr(self, name) else NotImplemented
+        outer, self._launcher.inside_op = self._launcher.inside_op, True
+        try:
+            return getattr(self, name)(*arguments, **keywords) if hasattr(self, name) else NotImplemented
+        finally:
+            self._launcher.inside_op = outer
+
+    def draw_key(self) -> int:
+        return self._launcher.drawn(plain(draw_key))
 
     def _done(
         self, result: Tensor, inputs: Gradients, backward: Callable[..., Gradients], *saved: Tensor | None
@@ -89,14 +102,17 @@ class TrainingBackend:
     def lookup(self, table: Tensor, ids: Tensor, scale: float = 1.0, residual: Tensor | None = None) -> Any:
         if not (table.dim() == 2 and _dense(table, *table.shape) and _are_ids(ids, ids.numel(), table.shape[0])):
             return NotImplemented
-        out, (entries, width) = self._forward.lookup(table.detach(), ids, scale, residual), table.shape
-        learns, adds = wanted(table), wanted(residual)
+        out, (room, width) = self._forward.lookup(table.detach(), ids, scale, residual), table.shape
+        launcher, learns, adds = self._launcher, wanted(table), wanted(residual)
+        entries = launcher.rows(table)
 
         def backward(gradient: Tensor) -> Gradients:
-            sums = self._launcher.buffers.empty(entries, width) if learns else None
+            sums = launcher.with_rows(entries, room, width) if learns else None
             if learns:
-                call = LookupGradientCall(len(ids), width, ids, scale, rows_of(gradient), entries, rows_of(sums))
-                self._launcher.add(lookup_backward, call)
+                call = LookupGradientCall(
+                    launcher.rows(ids), width, ids, scale, rows_of(gradient), entries, rows_of(sums)
+                )
+                launcher.add(lookup_backward, call)
             return sums, gradient if adds else None
 
         return out if out is NotImplemented else self._done(out, (table, residual), backward)
@@ -129,11 +145,11 @@ class TrainingBackend:
             gradient, x_gradient, weight_gradient = given, None, None
             if rectifies or dropout:
                 gradient = self._activation_gradient(given, out, RELU if rectifies else IDENTITY, False, drop)
-            if passes:
-                x_gradient = launcher.multiply(gradient, launcher.pack(weight.T), scale=scale)
-            sums = torch.zeros(weight.shape[0]) if shifts else None
+            sums = launcher.empty(weight) if shifts else None
             if x is not None:
                 weight_gradient = launcher.multiply(gradient.T, launcher.pack(x.T), scale=scale, line_sums=sums)
+            if passes:  # last, so that a record can have it add the gradient that x has from elsewhere
+                x_gradient = launcher.multiply(gradient, launcher.pack(weight.T), scale=scale)
             return x_gradient, weight_gradient if learns else None, sums, given if adds else None
 
         saved = x if learns or shifts else None, weight, out if rectifies else None
@@ -158,7 +174,9 @@ class TrainingBackend:
             _drop(dropout),
             wanted(residual),
         )
-        call = ActivationCall(rows, width, rows_of(x), kind, gated, drop, rows_of(residual), rows_of(out))
+        call = ActivationCall(
+            self._launcher.rows(x), width, rows_of(x), kind, gated, drop, rows_of(residual), rows_of(out)
+        )
         self._launcher.add(activation_forward, call)
 
         def backward(gradient: Tensor, x: Tensor | None) -> Gradients:
@@ -167,7 +185,8 @@ class TrainingBackend:
         return self._done(out, (x, residual), backward, x if activation or gated else None)
 
     def _activation_gradient(self, gradient: Tensor, x: Tensor | None, kind: int, gated: bool, drop: Drop) -> Tensor:
-        (rows, width), out = gradient.shape, self._launcher.empty(gradient, gradient.shape[1] * (1 + gated))
+        rows, width = self._launcher.rows(gradient), gradient.shape[1]
+        out = self._launcher.empty(gradient, width * (1 + gated))
         call = ActivationCall(rows, width, rows_of(x), kind, gated, drop, rows_of(gradient), rows_of(out))
         self._launcher.add(activation_backward, call)
         return out
@@ -185,23 +204,21 @@ class TrainingBackend:
             x_gradient = self._launcher.empty(x, call.width)
             partials = self._launcher.buffers.empty(math.ceil(x.shape[0] / SUMMED_ROWS), 2, call.width)
             forward = call._replace(x=rows_of(x), gain=gain)
-            self._launcher.add(
-                norm_backward, NormGradientCall(forward, rows_of(gradient), rows_of(x_gradient), partials)
-            )
-            self._launcher.run()
-            return x_gradient, partials[0, 0].clone(), None if bias is None else partials[0, 1].clone()
+            gains, biases = self._launcher.empty(gain), self._launcher.empty(gain)
+            outputs = rows_of(x_gradient), partials, gains, biases
+            self._launcher.add(norm_backward, NormGradientCall(forward, rows_of(gradient), *outputs, NO_ROWS))
+            return x_gradient, gains, None if bias is None else biases
 
-        self._launcher.run()
-        return differentiable(out, (x, gain, bias), backward, x, gain)
+        return self._done(out, (x, gain, bias), backward, x, gain)
 
     def waves(
         self, positions: Tensor, frequencies: Tensor, interleaved: bool = False, amplitude: float = 1.0, first: int = 0
     ) -> Any:
-        """Packed sequences share their positions, so each is worked out once."""
-        if wanted(frequencies) or not _are_ids(positions, positions.numel(), positions.numel()):
+        if wanted(frequencies):
             return NotImplemented
-        table = self._forward.waves(torch.arange(int(positions.max()) + 1), frequencies, interleaved, amplitude, first)
-        return table if table is NotImplemented else self.lookup(table, positions)
+        out = self._forward.waves(positions, frequencies, interleaved, amplitude, first)
+        self._launcher.run()
+        return out
 
     def split_heads(self, x: Tensor, size: int, counts: list[int]) -> Any:
         """PyTorch would join the gradients on one thread, in fresh pages."""
@@ -212,7 +229,14 @@ class TrainingBackend:
             whole = self._launcher.empty(parts[0], size * sum(counts))
             for part, out in zip(parts, whole.split([size * count for count in counts], 1), strict=True):
                 call = ActivationCall(
-                    len(part), part.shape[1], rows_of(part), IDENTITY, False, NO_DROP, NO_ROWS, rows_of(out)
+                    self._launcher.rows(part),
+                    part.shape[1],
+                    rows_of(part),
+                    IDENTITY,
+                    False,
+                    NO_DROP,
+                    NO_ROWS,
+                    rows_of(out),
                 )
                 self._launcher.add(activation_forward, call)
             self._launcher.run()
@@ -223,11 +247,12 @@ class TrainingBackend:
     def rotate(self, x: Tensor, waves: Tensor, interleaved: bool = False) -> Any:
         if wanted(waves) or (out := self._forward.rotate(x, waves, interleaved)) is NotImplemented:
             return NotImplemented
+        call: rowwise.RotateCall = self._launcher.calls[-1][1]._replace(x=NO_ROWS, out=NO_ROWS, direction=-1.0)
 
         def backward(gradient: Tensor) -> Gradients:
-            backwards = waves.clone()
-            backwards[:, : waves.shape[1] // 2].neg_()  # the sines
-            return [self._forward.rotate(gradient, backwards, interleaved)]
+            turned = self._launcher.empty(gradient, *gradient.shape[1:])
+            self._launcher.add(rowwise.rotate, call._replace(x=rows_of(gradient), out=rows_of(turned)))
+            return [turned]
 
         return self._done(out, (x,), backward)
 
@@ -241,7 +266,8 @@ class TrainingBackend:
         bias: Tensor | None = None,
         dropout: Dropout | None = None,
     ) -> Any:
-        launcher, (_, query_counts, first_keys, key_counts) = self._launcher, segments.table.cpu().numpy().T
+        launcher = self._launcher
+        _, query_counts, first_keys, key_counts = segments.table.cpu().numpy()[: launcher.rows(segments.table)].T
         if keys.dtype is not torch.float32 or segments.key_slots is not None:
             return NotImplemented
         if (key_counts < (query_counts if rule.causal else 1)).any() or not launcher.covers(
@@ -249,7 +275,9 @@ class TrainingBackend:
         ):
             return NotImplemented
         apart = segment_table(query_counts, key_counts)
-        if key_counts.sum() != len(keys) or (first_keys != apart[:, 2]).any():  # a key's gradient has one writer
+        if (
+            key_counts.sum() != launcher.rows(keys) or (first_keys != apart[:, 2]).any()
+        ):  # a key's gradient has one writer
             rows = torch.from_numpy(np.repeat(first_keys - apart[:, 2], key_counts) + np.arange(key_counts.sum()))
             keys, values, segments = (
                 keys.index_select(0, rows),
@@ -257,7 +285,8 @@ class TrainingBackend:
                 Segments(torch.from_numpy(apart)),
             )
         table = None if bias is None else bias.detach()
-        is_long = min(key_counts.mean(), 2 * rule.reach, rule.block) >= NARROW_FROM and not rule.euclidean
+        is_long = min(2 * rule.reach, rule.block) >= NARROW_FROM and not rule.euclidean
+        is_long = is_long and launcher.assumed(_has_long_segments, segments.table)
         number_format = launcher.number_format if is_long else operands.FLOAT
         product = operands.PRODUCTS[number_format]
         if (call := self._forward.attention_call(queries, keys, values, segments, rule, table, product)) is None:
@@ -268,12 +297,12 @@ class TrainingBackend:
         call = call._replace(queries=NO_ROWS, keys=None, values=None, out=NO_ROWS)
         wholes, places = wholes_of((queries, keys, values))
         shapes, bias_shape = (
-            [whole.shape for whole in wholes],
+            [(launcher.rows(whole), *whole.shape) for whole in wholes],
             bias.shape if bias is not None and wanted(bias) else None,
         )
 
         def backward(gradient: Tensor, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> Gradients:
-            gradients = [launcher.buffers.empty(*shape) for shape in shapes]
+            gradients = [launcher.with_rows(*shape) for shape in shapes]
             parts = [Rows(gradients[at].data_ptr() + 4 * column, gradients[at].stride(0)) for at, column in places]
             tables = torch.zeros(len(key_counts), *bias_shape) if bias_shape else None
             given = call._replace(queries=rows_of(queries), out=rows_of(out)), rows_of(keys), rows_of(values)
@@ -334,27 +363,27 @@ class TrainingBackend:
         """The gradients are made at once, while each chunk of logits is at hand."""
         if not (_is_layer(x, weight, bias) and _are_ids(targets, x.shape[0], weight.shape[0])):
             return NotImplemented
-        launcher, (vocabulary, width), rows = self._launcher, weight.shape, x.shape[0]
+        launcher, (vocabulary, width) = self._launcher, weight.shape
         passes, learns, shifts = (wanted(tensor) and torch.is_grad_enabled() for tensor in (x, weight, bias))
-        x_gradient, sums = launcher.empty(x, width) if passes else None, torch.zeros(vocabulary) if shifts else None
+        x_gradient, sums = launcher.empty(x, width) if passes else None, launcher.empty(weight) if shifts else None
         weight_gradient = launcher.empty(weight, width) if learns or shifts else None
-        held, losses, inputs = launcher.buffers.empty(min(rows, LOGIT_ROWS), vocabulary), torch.empty(rows), x.detach()
-        outward, inward, room = launcher.pack(weight), launcher.pack(weight.T) if passes else None, None
-        for first in range(0, rows, LOGIT_ROWS):
-            chunk = slice(first, first + LOGIT_ROWS)
-            logits = launcher.multiply(inputs[chunk], outward, held[: rows - first], scale, bias=bias)
-            call = LossCall(len(logits), vocabulary, rows_of(logits), targets[chunk], smoothing, losses[chunk])
-            launcher.add(softmax_loss, call)
+        total, losses, inputs = launcher.buffers.empty(), launcher.buffers.empty(LOGIT_ROWS), x.detach()
+        outward, inward = launcher.pack(weight), launcher.pack(weight.T) if passes else None
+        for first in range(0, x.shape[0], LOGIT_ROWS):
+            chunk, adds = slice(first, first + LOGIT_ROWS), first > 0
+            logits = launcher.multiply(inputs[chunk], outward, None, scale, bias=bias)
+            given = launcher.rows(logits), vocabulary, rows_of(logits), targets[chunk]
+            launcher.add(softmax_loss, LossCall(*given, smoothing, share, losses, total, adds))
             if x_gradient is not None and inward:
-                launcher.multiply(logits, inward, x_gradient[chunk], scale * share)
+                launcher.multiply(logits, inward, x_gradient[chunk], scale)
             if weight_gradient is not None:
-                packed = launcher.pack(inputs[chunk].T, room)
-                launcher.multiply(logits.T, packed, weight_gradient, scale * share, first > 0, line_sums=sums)
-                room = packed.panels
-        launcher.run()
+                launcher.multiply(
+                    logits.T, launcher.pack(inputs[chunk].T), weight_gradient, scale, adds, line_sums=sums
+                )
+            launcher.run()
+            del logits, given  # so that the next chunk has the same memory
 
         def backward(gradient: Tensor, *ready: Tensor | None) -> Gradients:
-            return ready if gradient == 1 else [None if each is None else each * gradient for each in ready]
+            return ready if gradient.numpy() == 1 else [None if each is None else each * gradient for each in ready]
 
-        ready = x_gradient, weight_gradient if learns else None, None if sums is None else sums * share
-        return differentiable(losses.sum() * share, (x, weight, bias), backward, *ready)
+        return differentiable(total, (x, weight, bias), backward, x_gradient, weight_gradient if learns else None, sums)

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from regard.kernels.cpu.memory import allocate
 
-POOLED_FROM = 1 << 14  # floats. The system's allocator keeps smaller pieces by itself
 HEADROOM = 1.1  # batches differ a little in size
 LOOSEST_FIT = 1.5
 STAGGER = 80  # floats between the starts of successive blocks, which would otherwise share cache sets
 
 
 class Buffers:
+    pooled_from = 1 << 14  # floats. The system's allocator keeps smaller pieces by itself
+
     def __init__(self) -> None:
         self._free: list[NDArray[np.float32]] = []  # by size, and among equals the last freed first
         self._returned: list[NDArray[np.float32]] = []  # a tensor may die at any moment, in any thread
@@ -26,7 +27,7 @@ class Buffers:
     def empty(self, *shape: int) -> Tensor:
         """A float32 tensor, whose memory comes back when nothing refers to it."""
         size = math.prod(shape)
-        if size < POOLED_FROM:
+        if size < self.pooled_from:
             return torch.empty(shape)
         block = self._block(size)
         array = block[:size].reshape(shape)

@@ -1,9 +1,13 @@
 """Gathers kernel calls and runs them as one program. Among them are matrix products at the training precision."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from regard.kernels.cpu.dropout import NO_DROP, Drop
@@ -11,7 +15,7 @@ from regard.kernels.cpu.isa import InstructionSet
 from regard.kernels.cpu.kernel import Kernel
 from regard.kernels.cpu.rows import Rows
 from regard.kernels.cpu.team import Launch, Program
-from regard.kernels.cpu.tiles import PANEL, tile_address
+from regard.kernels.cpu.tiles import tile_address
 from regard.kernels.cpu.training import operands
 from regard.kernels.cpu.training.operands import PackCall, Packed, pack_operand
 from regard.kernels.cpu.training.product import NO_ROWS, ProductCall, product
@@ -35,7 +39,7 @@ def rows_of(tensor: Tensor | None) -> Rows:
 def _laid_out(matrix: Tensor) -> tuple[Rows, bool]:
     """How a matrix `[lines, depth]` lies in memory: its rows, and whether they run across the depth."""
     line_stride, depth_stride = matrix.stride()
-    if depth_stride == 1:
+    if depth_stride == 1 and not (line_stride == 1 and matrix.shape[1] > 1):  # the transpose of one column
         return Rows(matrix, line_stride), False
     return (
         (Rows(matrix, depth_stride), True) if line_stride == 1 else (Rows(matrix.contiguous(), matrix.shape[1]), False)
@@ -47,12 +51,33 @@ class Launcher(Tape):
 
     def __init__(self, precision: TrainingPrecision, isa: InstructionSet, threads: int) -> None:
         super().__init__(Weights("float32", isa, threads))
+        self.precision = precision
         self.isa, self.buffers, self.calls = isa, Buffers(), list[tuple[Kernel, Any]]()
         self.number_format = _FORMATS[precision]
         self._tiles = [tile_address(operands.PRODUCTS[self.number_format], isa, across) for across in (False, True)]
 
     def empty(self, like: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self.buffers.empty(like.shape[0], *shape)
+        return self.with_rows(self.rows(like), like.shape[0], *shape)
+
+    def with_rows(self, rows: int, *shape: int) -> Tensor:
+        """An empty tensor, of which so many rows will be used."""
+        return self.buffers.empty(*shape)
+
+    def rows(self, tensor: Tensor) -> int:
+        """How many of its rows are in use. This and the next three are where a record would differ."""
+        return tensor.shape[0]
+
+    def derived(self, function: Callable[[int], int], number: int) -> int:
+        return function(number)
+
+    def drawn(self, draw: Callable[[], int]) -> int:
+        return draw()
+
+    def assumed(self, question: Callable[[NDArray[np.int64]], bool], table: Tensor) -> bool:
+        return question(table.numpy())
+
+    def _sizes(self, matrix: Tensor, across: bool) -> tuple[int, int]:
+        return (matrix.shape[0], self.rows(matrix.T)) if across else (self.rows(matrix), matrix.shape[1])
 
     def add(self, kernel: Kernel, call: tuple[Any, ...], streamed: Streamed = None) -> None:
         self.calls.append((kernel, call))
@@ -68,12 +93,13 @@ class Launcher(Tape):
 
     def pack(self, matrix: Tensor, room: Tensor | None = None) -> Packed:
         """A matrix `[lines, depth]`, or the transpose of one, as the right side of products."""
-        (lines, depth), (source, across) = matrix.shape, _laid_out(matrix)
-        stretch, steps = operands.stretch_of(depth, self.number_format)
-        columns = math.ceil(depth / stretch) * math.ceil(lines / PANEL) * PANEL
-        if room is None or len(room) < columns * (steps + 1):
-            room = self.buffers.empty(columns * (steps + 1))
-        packed = Packed(room, room.data_ptr() + 4 * columns * steps, lines, depth, stretch, steps)
+        (source, across), number_format = _laid_out(matrix), self.number_format
+        words, scales = operands.packed_size(*matrix.shape, number_format)
+        if room is None or room.shape[0] < words + scales:
+            room = self.buffers.empty(words + scales)
+        lines, depth = self._sizes(matrix, across)
+        steps = self.derived(functools.partial(operands.stretch_steps, number_format), depth)
+        packed = Packed(room, room.data_ptr() + 4 * words, lines, depth, steps)
         self.add(pack_operand, PackCall(source, packed, across, self.number_format))
         return packed
 
@@ -92,10 +118,12 @@ class Launcher(Tape):
         line_sums: Tensor | None = None,
     ) -> Tensor:
         """`left @ right.T`, finished as `ProductCall` says."""
-        (rows, across), lines = _laid_out(left), left.shape[0]
+        rows, across = _laid_out(left)
+        lines = self._sizes(left, across)[0]
         if line_sums is not None and not across:  # a matrix one number wide or high lies both ways at once
             rows, across = Rows(left.T.contiguous(), lines), True
-        out = self.buffers.empty(lines, right.lines) if out is None else out
+        if out is None:
+            out = self.buffers.empty(lines, right.lines) if across else self.empty(left, right.lines)
         settings = self._tiles[across], across, self.number_format, scale, accumulates, bias, floor, drop
         self.add(product, ProductCall(rows, lines, right, rows_of(out), *settings, rows_of(residual), share, line_sums))
         return out

@@ -19,12 +19,15 @@ class LossCall(NamedTuple):
     logits: Rows
     targets: Ints
     smoothing: float
-    losses: Floats
+    share: float  # multiplies the loss and its gradients
+    losses: Floats  # workspace
+    total: Floats
+    accumulates: int  # onto what `total` holds
 
 
 @Kernel
 def softmax_loss(call: LossCall, worker: Ints) -> None:
-    size, smoothing = call.vocabulary, np.float32(call.smoothing)
+    size, smoothing, share = call.vocabulary, np.float32(call.smoothing), np.float32(call.share)
     for task in claim(worker, ceil_div(call.rows, TASK_ROWS)):
         for row in task_rows(task, call.rows):
             logits, target = row_of(call.logits, row), call.targets[row]
@@ -41,7 +44,12 @@ def softmax_loss(call: LossCall, worker: Ints) -> None:
                 totals += keep_first(x, size - index, 0.0) if index + WIDE > size else x
             total = sum_lanes(totals)
             call.losses[row] = peak - wanted + np.log(total)
-            inverse, spread = np.float32(1) / total, -smoothing / np.float32(size)
+            inverse, spread = share / total, -share * smoothing / np.float32(size)
             for index in range(0, size, WIDE):
                 store_before(logits, index, size, fma(load_before(logits, index, size, WIDE), inverse, spread))
-            logits[target] -= 1 - smoothing
+            logits[target] -= share * (1 - smoothing)
+    for _ in claim(worker, 1):
+        summed = 0.0
+        for row in range(call.rows):
+            summed += call.losses[row]
+        call.total[0] = summed * call.share + (call.total[0] if call.accumulates else 0)

@@ -6,7 +6,7 @@ import numpy as np
 
 from regard.kernels.cpu.access import load_before, store_before
 from regard.kernels.cpu.kernel import Floats, Ints, Kernel
-from regard.kernels.cpu.machine import at
+from regard.kernels.cpu.machine import address_of, at
 from regard.kernels.cpu.rows import Rows, row_of
 from regard.kernels.cpu.rowwise import NormCall
 from regard.kernels.cpu.statistics import standardising
@@ -19,8 +19,11 @@ SUMMED_ROWS = 64  # whose parameter gradients one task adds up, so that the thre
 class NormGradientCall(NamedTuple):
     forward: NormCall
     gradient: Rows
-    x_gradient: Rows
-    partials: Floats  # [tasks, 2, width]: the gain's gradient and the bias's. The first task's become the totals
+    out: Rows
+    partials: Floats  # workspace, [tasks, 2, width]
+    gain_gradient: Floats
+    bias_gradient: Floats
+    residual: Rows  # added to `out`, if not null
 
 
 @Kernel
@@ -32,7 +35,7 @@ def norm_backward(call: NormGradientCall, worker: Ints) -> None:
         for index in range(0, 2 * width, WIDE):
             store_before(gains, index, 2 * width, splat(0.0, WIDE))
         for row in range(task * SUMMED_ROWS, min(rows, (task + 1) * SUMMED_ROWS)):
-            x, gradient, out = row_of(norm.x, row), row_of(call.gradient, row), row_of(call.x_gradient, row)
+            x, gradient, out = row_of(norm.x, row), row_of(call.gradient, row), row_of(call.out, row)
             mean, factor = standardising(x, width, norm.centred, norm.eps)
             totals, along = splat(0.0, WIDE), splat(0.0, WIDE)
             for index in range(0, width, WIDE):
@@ -50,9 +53,12 @@ def norm_backward(call: NormGradientCall, worker: Ints) -> None:
             for index in range(0, width, WIDE):
                 given = load_before(gradient, index, width, WIDE) * load_before(norm.gain, index, width, WIDE)
                 moved = given - shift - (load_before(x, index, width, WIDE) - mean) * turn
-                store_before(out, index, width, moved * factor)
-    for task in claim(worker, ceil_div(2 * width, WIDE)):
-        total = splat(0.0, WIDE)
+                moved *= factor
+                if address_of(call.residual.data):
+                    moved += load_before(row_of(call.residual, row), index, width, WIDE)
+                store_before(out, index, width, moved)
+    for task in claim(worker, 2 * ceil_div(width, WIDE)):
+        total, index, half = splat(0.0, WIDE), task // 2 * WIDE, task % 2
         for part in range(tasks):
-            total += load_before(at(call.partials, 2 * part * width), task * WIDE, 2 * width, WIDE)
-        store_before(call.partials, task * WIDE, 2 * width, total)
+            total += load_before(at(call.partials, (2 * part + half) * width), index, width, WIDE)
+        store_before(call.bias_gradient if half else call.gain_gradient, index, width, total)

@@ -47,16 +47,31 @@ class Packed(NamedTuple):
     scales: Floats  # [stretches, panels, 64]
     lines: int
     depth: int
-    stretch: int
-    steps: int
+    steps: int  # of a stretch
 
 
-def stretch_of(depth: int, number_format: int) -> tuple[int, int]:
-    """The depth of each stretch, and its steps. They depend on nothing else, so that threads change no sum."""
-    per_word = 1 if number_format == FLOAT else 2
-    groups = math.ceil(depth / (LANES * per_word))
-    steps = math.ceil(groups / math.ceil(groups * LANES / MAX_STEPS)) * LANES
-    return steps * per_word, steps
+def _groups(number_format: int, depth: int) -> tuple[int, int]:
+    """How many runs of sixteen steps a depth has, and how many stretches."""
+    groups = math.ceil(max(depth, 1) / (LANES if number_format == FLOAT else WIDE))
+    return groups, math.ceil(groups * LANES / MAX_STEPS)
+
+
+def stretch_steps(number_format: int, depth: int) -> int:
+    """They depend on nothing else, so that threads change no sum."""
+    groups, stretches = _groups(number_format, depth)
+    return math.ceil(groups / stretches) * LANES
+
+
+def packed_size(lines: int, depth: int, number_format: int) -> tuple[int, int]:
+    """The words and the scales that have room for a right side of this depth, or of any less."""
+    (groups, stretches), columns = _groups(number_format, depth), lines + -lines % PANEL
+    return columns * (groups + stretches - 1) * LANES, columns * stretches
+
+
+@inline
+def stretch_of(packed: Packed, number_format: int) -> int:
+    """The depth of each stretch."""
+    return packed.steps if number_format == FLOAT else 2 * packed.steps
 
 
 @inline
@@ -173,9 +188,10 @@ class PackCall(NamedTuple):
 @Kernel
 def pack_operand(call: PackCall, worker: Ints) -> None:
     packed, panels = call.packed, ceil_div(call.packed.lines, PANEL)
-    for task in claim(worker, ceil_div(packed.depth, packed.stretch) * panels):
-        start, first = task // panels * packed.stretch, task % panels * PANEL
-        depth, lines = min(packed.stretch, packed.depth - start), min(PANEL, packed.lines - first)
+    stretch = stretch_of(packed, call.number_format)
+    for task in claim(worker, ceil_div(packed.depth, stretch) * panels):
+        start, first = task // panels * stretch, task % panels * PANEL
+        depth, lines = min(stretch, packed.depth - start), min(PANEL, packed.lines - first)
         panel, scales = at(packed.panels, task * packed.steps * PANEL), at(packed.scales, task * PANEL)
         source = stretch_from(call.source, call.across, first, start)
         pack_panel(call.number_format, call.across, source, lines, depth, panel, scales, scratch(worker))

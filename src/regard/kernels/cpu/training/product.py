@@ -14,7 +14,7 @@ from regard.kernels.cpu.machine import CACHE_LINE, address_of, as_bytes, as_floa
 from regard.kernels.cpu.rows import Rows, prefetch_rows, row_of, rows_from
 from regard.kernels.cpu.tasks import TEAM_SIZE, ceil_div, claim, scratch
 from regard.kernels.cpu.tiles import PANEL, STEP_BYTES, TILE_ROWS, TileCall
-from regard.kernels.cpu.training.operands import SHORT, Packed, encode_left, steps_for, stretch_from
+from regard.kernels.cpu.training.operands import SHORT, Packed, encode_left, steps_for, stretch_from, stretch_of
 from regard.kernels.cpu.vector import LANES, fma, from_integer_bits, maximum, splat
 
 BLOCK_ALONG = 16 * TILE_ROWS
@@ -43,7 +43,7 @@ class ProductCall(NamedTuple):
     drop: Drop = NO_DROP
     residual: Rows = NO_ROWS
     share: float = 1.0
-    line_sums: Floats = None  # if `across`: has each of the left side's lines added to it, as a bias's gradient
+    line_sums: Floats = None  # if `across`: the sum of each of the left side's lines, as a bias's gradient
 
 
 @inline
@@ -61,7 +61,7 @@ def _finish(
     call: ProductCall, room: Floats, first: int, top: int, rows: int, column: int, scales: Floats, start: int
 ) -> None:
     """Adds a tile's sums to those of the earlier stretches, and after the last stretch does the rest."""
-    end, last = call.right.lines, start + call.right.stretch >= call.right.depth
+    end, last = call.right.lines, start + stretch_of(call.right, call.number_format) >= call.right.depth
     for row in range(first + top, first + top + rows):
         out, y = row_of(call.out, row), load(room, SUMS + (row - first - top) * PANEL, PANEL)
         if call.number_format == SHORT:
@@ -85,17 +85,19 @@ def _finish(
 def product(call: ProductCall, worker: Ints) -> None:
     room, right, height = scratch(worker), call.right, _height(call, worker[TEAM_SIZE])
     blocks, panels = ceil_div(call.lines, height), ceil_div(right.lines, PANEL)
-    groups = min(panels, ceil_div(worker[TEAM_SIZE], blocks))
+    groups, deepest = min(panels, ceil_div(worker[TEAM_SIZE], blocks)), stretch_of(right, call.number_format)
     store(room, ZEROS, splat(0.0, PANEL))
     for task in claim(worker, blocks * groups):
         first, group = task // groups * height, task % groups
         count = min(height, call.lines - first)
         pace = min(CACHE_LINE, ceil_div(STEP_BYTES, ceil_div(count, TILE_ROWS)))
-        for stretch in range(ceil_div(right.depth, right.stretch)):
-            start = stretch * right.stretch
-            depth = min(right.stretch, right.depth - start)
+        sums = at(call.line_sums, first) if address_of(call.line_sums) and not group else as_floats(0)
+        for index in range(0, count if address_of(sums) and not call.accumulates else 0, PANEL):
+            store_before(sums, index, count, splat(0.0, PANEL))
+        for stretch in range(ceil_div(right.depth, deepest)):
+            start = stretch * deepest
+            depth = min(deepest, right.depth - start)
             steps = steps_for(call.number_format, depth)
-            sums = at(call.line_sums, first) if address_of(call.line_sums) and not group else as_floats(0)
             source, words = stretch_from(call.left, call.across, first, start), at(room, ENCODED)
             left = encode_left(call.number_format, call.across, source, count, depth, words, at(room, SCALES), sums)
             for panel in range(panels * group // groups, panels * (group + 1) // groups):

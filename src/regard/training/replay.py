@@ -1,0 +1,106 @@
+"""A step's gradients from a record of its kernel calls. For a small model, Python would take a quarter of the time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from regard import nn, ops
+from regard.engine.passes import hidden_states, inputs_of
+from regard.nn.transformer import is_hooked
+from regard.ops.dispatch import using
+from regard.ops.tape import Array, Unrecordable, Watch
+from regard.ops.training.backend import TrainingBackend
+from regard.ops.training.launcher import Launcher
+from regard.ops.training.recording import OnlyKernels, RecordingLauncher
+from regard.training.objectives import Lesson
+
+HEADROOM = 1.125  # batches differ a little in size
+
+
+class StepReplay:
+    """It gives the same bits as `Learner`, for a model that writes tokens and does all its work in the ops."""
+
+    def __init__(self, module: nn.Transformer, launcher: Launcher, smoothing: float) -> None:
+        self._module, self._launcher, self._smoothing = module, launcher, smoothing
+        self._record: _Record | None = None
+        self._rooms: list[int] = []
+        writes = bool(module.head) and not (module.classifier or module.partner or module.spec.inputs)
+        self.recordable = writes and not is_hooked(module)
+
+    def gradients(self, lessons: Sequence[Lesson], share: float) -> float | None:
+        """Leaves the gradients and returns the loss, or else does nothing and returns None."""
+        if not self.recordable:
+            return None
+        spec, targets = self._module.spec, np.concatenate([lesson.targets for lesson in lessons], dtype=np.int64)
+        sources, scored = (
+            [lesson.source for lesson in lessons if lesson.source is not None],
+            np.flatnonzero(targets >= 0),
+        )
+        inputs = [targets[scored], scored, *inputs_of([lesson.sequence for lesson in lessons], sources or None)]
+        if targets.max() >= spec.vocabulary:  # the loss's kernel would read outside its row
+            return None
+        spec.last_stack.check_length(max(len(lesson.sequence) for lesson in lessons), "A sequence")
+        if spec.encoder and sources:
+            spec.encoder.check_length(max(map(len, sources)), "A sequence")
+        is_whole = len(scored) == len(targets)
+        if self._record and self._record.is_whole == is_whole and self._record.play(inputs, share):
+            return self._record.result()
+        self._record, wanted = None, [int(HEADROOM * len(array)) + 1 for array in inputs]
+        self._rooms = list(map(max, self._rooms or wanted, wanted))
+        self._rooms[:2] = [self._rooms[2]] * 2
+        try:
+            self._record = _Record(self._module, self._launcher, self._smoothing, is_whole, inputs, self._rooms)
+        except Unrecordable:
+            self.recordable = False
+        return self._record.result() if self._record and self._record.play(inputs, share) else None
+
+
+class _Record:
+    def __init__(
+        self,
+        module: nn.Transformer,
+        like: Launcher,
+        smoothing: float,
+        is_whole: bool,
+        inputs: Sequence[Array],
+        rooms: Sequence[int],
+    ) -> None:
+        assert module.head
+        self.is_whole, self._launcher = is_whole, (launcher := RecordingLauncher(like))
+        self._counts, self._share = np.zeros(len(inputs), np.int64), np.ones(1)
+        self._buffers = [np.zeros((room, *x.shape[1:]), x.dtype) for x, room in zip(inputs, rooms, strict=True)]
+        self._fill(inputs)
+        targets, scored, *tensors = (
+            launcher.input(buffer, self._counts[at : at + 1]) for at, buffer in enumerate(self._buffers)
+        )
+        self._parameters, one = [each for each in module.parameters() if each.requires_grad], torch.ones(())
+        with using(TrainingBackend(launcher)), OnlyKernels(launcher):
+            with Watch(launcher):
+                hidden = hidden_states(module, *tensors)
+                rows, share = (
+                    hidden if is_whole else ops.lookup(hidden, scored),
+                    launcher.varying(self._share.item, 1.0),
+                )
+                loss = module.head.loss(rows, targets, smoothing, share)
+                del hidden, rows
+            self._gradients = torch.autograd.grad(loss, self._parameters, one, allow_unused=True)
+        self._loss: Tensor = loss.detach()
+
+    def _fill(self, inputs: Sequence[Array]) -> None:
+        for buffer, array in zip(self._buffers, inputs, strict=True):
+            buffer[: len(array)] = array
+        self._counts[:] = [len(array) for array in inputs]
+
+    def play(self, inputs: Sequence[Array], share: float) -> bool:
+        if any(len(array) > len(buffer) for buffer, array in zip(self._buffers, inputs, strict=True)):
+            return False
+        self._fill(inputs)
+        self._share[0] = share
+        return self._launcher.replay()
+
+    def result(self) -> float:
+        for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
+            parameter.grad = gradient
+        return float(self._loss)
