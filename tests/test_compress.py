@@ -64,6 +64,23 @@ def test_idle_heads_and_units_are_the_ones_removed_and_nothing_changes(saved, tm
     assert comparison.after["perplexity"] == pytest.approx(comparison.before["perplexity"], rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("name", "heads", "left"),
+    [
+        ("t5", ["encoder.0.0", "0.3", "cross.1.2", "1.0", "1.2"], [3, 2]),
+        ("gpt2", ["0.1", "1.0", "1.1", "1.2", "1.3"], [3, 4]),
+        ("llama", ["0.0", "0.1", "0.2", "1.3"], [2, 4]),
+    ],
+)
+def test_removing_heads_by_name_is_switching_them_off(saved, tmp_path, name, heads, left):
+    """A layer's last head stays in place, and so does one that shares its keys."""
+    model, texts = short(regard.load(saved(name)[1])), (SOURCE, TOKENS)
+    pruned, _ = smaller(model, tmp_path, None, remove=heads)
+    assert [layer.mixer.heads for layer in pruned.spec.decoder.layers] == left
+    assert pruned.inspect(*texts).logprob == pytest.approx(model.inspect(*texts, off=heads).logprob, abs=1e-3)
+    assert abs(pruned.inspect(*texts).logprob - model.inspect(*texts).logprob) > 0.01
+
+
 @torch.no_grad()
 def test_a_unit_with_a_twin_is_folded_into_it(saved, tmp_path):
     model = regard.load(saved("gpt2")[1])

@@ -133,6 +133,9 @@ def test_finding_why_a_sentence_is_mistranslated(follow):
     ranked = guide.run("--rank")
     assert re.search(r"better without:\s+cross\.5\.5 ", ranked) and is_shown(ranked, "mistranslation.md")
     assert right in guide.run("--off")
+    guide.run("--remove")
+    assert guide.run("translate") == right + "\n"
+    assert [layer.cross.heads for layer in regard.load("pruned").spec.decoder.layers] == [8, 8, 8, 8, 8, 7]
     guide.run("head.svg")
     assert ElementTree.parse("head.svg").getroot().tag.endswith("svg")
     assert "Head cross.5.5" in Path("head.svg").read_text("utf-8")

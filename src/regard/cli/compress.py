@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from regard.cli import arguments
+from regard.cli.loading import import_model
 from regard.cli.terminal import as_json
 from regard.data.files import read_lines
 from regard.data.folders import images_in
@@ -25,6 +26,9 @@ def compress(
     heads: Annotated[float, Option(help="The share of attention heads to remove, such as 0.25.")] = 0.0,
     units: Annotated[float, Option(help="The share of feed-forward units to remove.")] = 0.0,
     layers: Annotated[int, Option(help="The number of layers to remove.")] = 0,
+    remove: Annotated[
+        list[str] | None, Option(metavar="HEAD", help="Remove this head, such as 4.11 or cross.2.0. Repeatable.")
+    ] = None,
     vocabulary: Annotated[int | None, Option(help="The number of tokens to keep.")] = None,
     shortlist: Annotated[int | None, Option(help="How many of the tokens the model may write.")] = None,
     stack: Annotated[Literal["encoder", "decoder"] | None, Option(help="Prune and train only this one.")] = None,
@@ -42,6 +46,7 @@ def compress(
     json: arguments.Json = False,
 ) -> None:
     """Prune, distil or round a model, and compare its size, speed and quality before and after."""
+    import_model()
     from regard.compress import pipeline
 
     texts: Any = data and (images_in(data) if data.is_dir() else read_lines(arguments.input_path(data), encoding))
@@ -54,6 +59,7 @@ def compress(
         heads=heads,
         units=units,
         layers=layers,
+        remove=remove or (),
         vocabulary=vocabulary,
         shortlist=shortlist,
         stack=stack,

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -25,7 +25,9 @@ from regard.compress.pruning import StackName
 from regard.compress.settings import Settings
 from regard.errors import RegardError
 from regard.inspect.examples import Languages
-from regard.inspect.probe import Example
+from regard.inspect.findings import Head
+from regard.inspect.probe import Example, Probe
+from regard.inspect.sites import HeadName
 from regard.model import Model, load
 from regard.ops.rounded import Rounded, Rounding
 from regard.spec import Spec, preset
@@ -50,6 +52,7 @@ def compress(
     heads: float = 0.0,
     units: float = 0.0,
     layers: int = 0,
+    remove: Iterable[HeadName] = (),
     vocabulary: int | None = None,
     shortlist: int | None = None,
     stack: StackName | None = None,
@@ -67,10 +70,23 @@ def compress(
 
     `heads` and `units` are the shares to remove, `layers` is the number to remove, `vocabulary` is the number of
     tokens to keep, and `shortlist` is how many of those it may write. What is left, or else a `student`, learns from
-    the original on `texts` for so many `epochs`. `precision` saves the weights rounded.
+    the original on `texts` for so many `epochs`. `precision` saves the weights rounded. The heads that `remove` names
+    go before all else, and need no texts.
     """
     settings = Settings(
-        heads, units, layers, vocabulary, shortlist, stack, student is not None, distil, epochs, rate, precision, seed
+        heads,
+        units,
+        layers,
+        vocabulary,
+        shortlist,
+        stack,
+        bool(remove),
+        student is not None,
+        distil,
+        epochs,
+        rate,
+        precision,
+        seed,
     )
     folder = Path(out)
     if folder.exists() and not (folder.is_dir() and not any(folder.glob("[!.]*"))):
@@ -87,8 +103,9 @@ def compress(
     original = model if isinstance(model, Model) else load(model, device="cpu", threads=threads, prefix_cache=False)
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
+        named = Probe(original.runtime).changes(remove).off if remove else ()
         job = _Job(original, settings, threads or original.threads, quiet)
-        return job.run(folder, _stored_bytes(model), given, languages, student, beams)
+        return job.run(folder, _stored_bytes(model), given, languages, named, student, beams)
 
 
 class _Job:
@@ -113,12 +130,14 @@ class _Job:
         stored_bytes: int,
         given: Material | None,
         languages: Languages | None,
+        named: Collection[Head],
         student: Named | Spec | None,
         beams: int | None,
     ) -> Comparison:
         original, settings, parts = self._original, self._settings, Parts.of(self._original)
         if languages and settings.needs_text:  # the other tasks are neither looked after nor judged
             parts = replace(parts, usage=replace(parts.usage, tasks=(translation_task(original.runtime, *languages),)))
+        whole, parts = parts, pruning.without_heads(parts, named)
         size = settings.vocabulary or original.spec.vocabulary
         if settings.trims:
             vocabulary.trimmed(parts, size, [], settings.shortlist)  # refuses a wrong size before any long work
@@ -129,7 +148,7 @@ class _Job:
 
         learnt, held = given.split(settings.seed) if given else self._improvised(languages)
         judge = Judge([target for target in held.targets or () if isinstance(target, str)])
-        learnt, held = self._with_targets(parts, learnt, held, beams)
+        learnt, held = self._with_targets(whole, learnt, held, beams)
         before = sizes(original, stored_bytes) | judge.figures(original, held)
 
         if settings.trims:

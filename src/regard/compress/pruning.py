@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +16,7 @@ from regard.compress.surgeon import Surgeon, columns_of
 from regard.compress.survey import Inputs, surveying
 from regard.data.batches import batches
 from regard.errors import RegardError
+from regard.inspect.findings import Head
 from regard.inspect.probe import Example
 from regard.kernels.cpu.tiles import PANEL
 from regard.ops.training import kernels
@@ -166,7 +167,27 @@ def narrowed(
         }
         _operate(surgeons, round(shares[kind] * sum(each.count for each in found)))
         for each, surgeon in surgeons.items():
-            parts = _with_only(parts, each, surgeon) if len(surgeon.kept) < each.groups else parts
+            if len(surgeon.kept) < each.groups:
+                parts = _with_only(parts, each, surgeon.kept, *surgeon.result())
+    return parts
+
+
+def without_heads(parts: Parts, heads: Collection[Head]) -> Parts:
+    """Nothing makes up for them, so the model does what it did with them switched off.
+
+    A head that is the last of its layer, or shares its keys with one that stays, keeps its place and writes zeros.
+    """
+    for kind, layer in dict.fromkeys(head[:2] for head in heads):
+        stack: StackName = "encoder" if kind == "encoder" else "decoder"
+        role = "cross" if kind == "cross" else "mixer"
+        each = Sublayer(stack, layer, role, getattr(getattr(parts.spec, stack).layers[layer], role))
+        stays = torch.tensor([Head(kind, layer, at) not in heads for at in range(each.count)])
+        name, kept = f"{_writer(each)}.weight", stays.view(each.groups, -1).any(1).nonzero().flatten()
+        weight = (parts.tensors[name].unflatten(1, (each.count, -1)) * stays[:, None]).flatten(1)
+        if 0 < len(kept) < each.groups and _is_plain(each.part, parts.spec.width, stack == "decoder"):
+            parts = _with_only(parts, each, kept, weight[:, columns_of(kept, each.group_size).flatten()], None)
+        else:
+            parts = replace(parts, tensors=parts.tensors | {name: weight})
     return parts
 
 
@@ -190,8 +211,9 @@ def _operate(surgeons: dict[Sublayer, Surgeon], wanted: int) -> None:
         offers[best] = offer(best)
 
 
-def _with_only(parts: Parts, sublayer: Sublayer, surgeon: Surgeon) -> Parts:
-    part, kept, tensors = sublayer.part, surgeon.kept, dict(parts.tensors)
+def _with_only(parts: Parts, sublayer: Sublayer, kept: Tensor, weight: Tensor, bias: Tensor | None) -> Parts:
+    """`weight`, and `bias` if it has changed, are those of the matrix that reads the kept groups."""
+    part, tensors = sublayer.part, dict(parts.tensors)
     stack: spec.Stack = getattr(parts.spec, sublayer.stack)
     if isinstance(part, spec.Attention):
         heads = columns_of(kept, part.heads // sublayer.groups).flatten()
@@ -208,7 +230,7 @@ def _with_only(parts: Parts, sublayer: Sublayer, surgeon: Surgeon) -> Parts:
     for name, wanted in rows.items():
         for key in tensors.keys() & {f"{sublayer.path}.{name}.weight", f"{sublayer.path}.{name}.bias"}:
             tensors[key] = tensors[key][wanted]
-    tensors[f"{_writer(sublayer)}.weight"], bias = surgeon.result()
+    tensors[f"{_writer(sublayer)}.weight"] = weight
     if bias is not None:
         tensors[f"{_writer(sublayer)}.bias"] = bias
     layers = list(stack.layers)

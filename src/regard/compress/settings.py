@@ -17,6 +17,7 @@ class Settings(Part):
     vocabulary: Count | None
     shortlist: Count | None
     stack: Literal["encoder", "decoder"] | None
+    names_heads: bool
     has_student: bool
     distil: Literal["probabilities", "translations"]
     epochs: Annotated[Number, Field(ge=0, le=10_000)]
@@ -45,8 +46,10 @@ class Settings(Part):
         return self.prunes or self.has_student or self.trims
 
     def check(self) -> None:
-        if not (self.needs_text or self.precision):
-            raise RegardError("Say what to do: give heads, units, layers, vocabulary, shortlist, student or precision.")
+        if not (self.needs_text or self.names_heads or self.precision):
+            raise RegardError(
+                "Say what to do: give heads, units, layers, remove, vocabulary, shortlist, student or precision."
+            )
         if self.has_student and (self.prunes or self.trims or self.stack):
             raise RegardError("A student is trained as it is. To prune it too, compress the result.")
         if self.has_student and not self.epochs:
