@@ -97,6 +97,17 @@ def test_a_newly_trained_classifier_gives_the_same_scores_in_a_padded_batch(tmp_
         )
 
 
+def test_a_classifier_trained_on_a_decoder_gives_the_same_scores(tmp_path):
+    data = write_lines(
+        tmp_path / "data.tsv", ["text\tlabel", *(f"{a} {b}\t{len(a)}" for a in NUMBERS for b in NUMBERS)]
+    )
+    model = regard.train("classification", data=data, out=tmp_path / "run", preset="tiny-decoder", steps=5, quiet=True)
+    exported = getattr(transformers, model.export(tmp_path / "out")).from_pretrained(tmp_path / "out")
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("two six", return_tensors="pt")
+    scores = dict(zip(exported.config.id2label.values(), exported(**ids).logits[0].softmax(0).tolist(), strict=True))
+    assert dict(model.classify("two six")) == pytest.approx(scores, abs=1e-5)
+
+
 def test_the_image_preset_gives_the_same_labels(tmp_path):
     checkpoint = checkpoint_of(shrunk("tiny-vit", vocabulary=0, classifier=Classifier(("cat", "dog"))))
     exported, images = loaded(checkpoint, tmp_path), torch.randn(2, 3, 32, 32)

@@ -72,6 +72,8 @@ def new_module(prepared: Prepared) -> nn.Transformer:
         _initialise_as_gpt2(module)
     if plan.lora:
         lora.adapt(module, plan.lora)
+    if module.classifier and module.classifier.reads == "last":  # transformers has no such bias, so it must stay zero
+        module.classifier.get_parameter("out.bias").requires_grad_(False)
     module.set_dropout(plan.embedding_dropout or 0, plan.dropout or 0, plan.attention_dropout or 0, plan.hidden_dropout)
     return module.train()
 
