@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-import scipy.fft
-import scipy.sparse
+import scipy  # which imports its parts only once they are used
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
