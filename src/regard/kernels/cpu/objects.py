@@ -77,7 +77,13 @@ def _build_key(isa: InstructionSet) -> str:
 
 @functools.cache
 def _announce() -> None:
-    logging.getLogger("regard").warning("Compiling kernels for this processor. They are cached for later runs.")
+    folder = cache_folder()
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    fate = "They are cached for later runs."
+    if not os.access(folder, os.W_OK):
+        fate = f"{folder} cannot be written, so every run will. Set REGARD_CACHE to a folder that can."
+    logging.getLogger("regard").warning("Compiling kernels for this processor. %s", fate)
 
 
 def _read(path: Path) -> bytes | None:
