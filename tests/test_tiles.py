@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from regard.kernels.cpu import isa
-from regard.kernels.cpu.tiles import LISTED, PANEL, STREAMING, TILE_ROWS, Product, tile_address, tile_module
+from regard.kernels.cpu.tiles import LISTED, PANEL, PANEL_VECTORS, TILE_ROWS, Product, tile_address, tile_module
 
 DEPTH = 37
 TRAINED = Product.FLOAT, Product.BFLOAT, Product.SHORT  # training multiplies these transposed too
@@ -21,6 +21,10 @@ def shapes(transposed, products):
         for product in products
         if product is not Product.BFLOAT or each.bfloat_dot
     ]
+
+
+def has_lists(product):
+    return LISTED in product.other_forms(False)
 
 
 def operands(each, product, extreme):
@@ -54,9 +58,9 @@ def run(each, product, rows, form, stored, second, panel, depth, transposed=Fals
     dtype = torch.int32 if product.of_bytes or product is Product.SHORT else torch.float32
     start, out = torch.arange(PANEL, dtype=dtype), torch.full((TILE_ROWS, PANEL), -1, dtype=dtype)
     tile = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 12)(tile_address(product, each, transposed))
-    tile(
-        rows, form, stored.data_ptr(), second, panel.data_ptr(), depth, start.data_ptr(), 0, out.data_ptr(), 256, 0, 64
-    )
+    wishes = torch.zeros(8, dtype=torch.int64)
+    sums, ahead = (start.data_ptr(), 0, out.data_ptr(), 256), (wishes.data_ptr(), len(wishes))
+    tile(rows, form, stored.data_ptr(), second, panel.data_ptr(), depth, *sums, *ahead)
     return out.numpy()
 
 
@@ -66,7 +70,7 @@ def test_every_shape_is_exact_and_writes_only_its_own_cells(each, product, trans
     left, right, stored, panel = operands(each, product, extreme)
     if transposed:
         stored = stored.view(torch.int32).T.contiguous()
-    for form in range(1, STREAMING + (not transposed)):
+    for form in {*range(1, PANEL_VECTORS + 1), *product.other_forms(transposed)} - {LISTED}:
         for rows in range(1, TILE_ROWS + 1):
             expected = np.full((TILE_ROWS, PANEL), -1)
             expected[:rows, : 16 * form] = (left @ right.T + np.arange(PANEL))[:rows, : 16 * form]
@@ -75,7 +79,7 @@ def test_every_shape_is_exact_and_writes_only_its_own_cells(each, product, trans
             np.testing.assert_array_equal(actual, expected)
 
 
-@pytest.mark.parametrize(("each", "product", "transposed"), shapes(False, Product))
+@pytest.mark.parametrize(("each", "product", "transposed"), shapes(False, [*filter(has_lists, Product)]))
 def test_a_listed_tile_sums_only_the_listed_steps(each, product, transposed):
     left, right, stored, panel = operands(each, product, False)
     steps = np.array([0, 5, 6, 36], np.int32)

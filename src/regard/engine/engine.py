@@ -22,7 +22,8 @@ from regard.ops.weights import Weights
 
 WINDOW = 512  # requests read ahead, twice over, which is all the memory that a stream takes
 ROWS_PER_THREAD = 72  # sequences decoded at once: enough to be bound by arithmetic, and more would spill the cache
-STEP_TOKENS = 1024
+STEP_TOKENS = 1024  # at most
+TOKENS_PER_THREAD = 176  # in a step, whose activations then mostly stay in the level-2 cache
 STEP_OPERATIONS = 4e11  # a step of a large model takes fewer tokens, so that Ctrl-C and other requests get a turn
 GPU_ROWS, GPU_STEP_TOKENS = 512, 8192
 
@@ -44,7 +45,9 @@ class Engine:
             self._rows, self.step_tokens, self._budget = GPU_ROWS, GPU_STEP_TOKENS, Budget(step_tokens=GPU_STEP_TOKENS)
         else:
             per_token = 2 * sum(parameter.numel() for parameter in module.parameters())
-            self.step_tokens = max(64, min(STEP_TOKENS, int(STEP_OPERATIONS / per_token)))
+            self.step_tokens = max(
+                64, min(STEP_TOKENS, TOKENS_PER_THREAD * weights.threads, int(STEP_OPERATIONS / per_token))
+            )
             self._rows, self._budget = ROWS_PER_THREAD * weights.threads, Budget()
         self._record = not is_hooked(module)
         self._passes = Passes(self._run_module, self._run_weights, STEP_TOKENS, self._record)

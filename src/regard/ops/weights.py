@@ -151,7 +151,7 @@ class Weights:
         row_format, weight_format = _FORMATS[product]
         columns, padded = len(column_order(rows, gated)), inputs + -inputs % GROUP
         return Matrix(
-            panels=self._slabs.take(columns * padded * row_format >> product.widens),
+            panels=self._slabs.take(columns * padded * row_format >> product.widens).reshape(columns // PANEL, -1),
             panel_count=columns // PANEL,
             inputs=inputs,
             padded_inputs=padded,

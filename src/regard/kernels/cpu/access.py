@@ -43,7 +43,8 @@ def _narrow(builder: Any, x: Any, kind: Any) -> Any:
     bits = builder.bitcast(x, words)
     if kind == types.uint16:
         bits = builder.lshr(builder.add(bits, words(0x8000)), words(16))
-    return builder.trunc(bits, ir.VectorType(ir.IntType(kind.bitwidth), words.count))
+    parts = builder.bitcast(bits, ir.VectorType(ir.IntType(kind.bitwidth), words.count * 32 // kind.bitwidth))
+    return shuffle(builder, parts, parts, range(0, parts.type.count, 32 // kind.bitwidth))
 
 
 def _whole_or_masked(

@@ -28,7 +28,7 @@ from regard.kernels.cpu.attention_block import (
     merge,
     mixes_in_place,
     pack_keys,
-    pack_query,
+    pack_queries,
     pack_values,
     padded_size,
     slot_of,
@@ -136,19 +136,21 @@ def _attend(
     blocks: tuple[int, int],
     kv_head: int,
     fetches: int,
+    is_cold: bool,
     upcoming: tuple[int, int],
 ) -> None:
     """A chunk against a range of key blocks, for the heads that share one key head.
 
-    The first head of a task `fetches` the keys of that many heads, and the others find its offsets in place.
+    The first head of a task locates the keys, and `fetches` that many heads' if they are cold.
     """
     size, rows = padded_size(call), chunk.queries * call.group
-    for row in range(rows):
-        pack_query(call, room, row, _head_of(call, call.queries, chunk, kv_head, row))
-        if call.sight.varied:  # a row may see nothing of its first blocks, so it starts empty and always merges
-            room[PEAKS + row], room[TOTALS + row] = -3e38, 0
-            for index in range(0, size, WIDE):
-                store(room, MIX + row * size + index, splat(0.0, WIDE))
+    for member in range(call.group):
+        queries = Rows(_head_of(call, call.queries, chunk, kv_head, member), call.queries.stride * step_of(call.sight))
+        pack_queries(call, room, member, queries, chunk.queries)
+    for row in range(rows if call.sight.varied else 0):  # it may see nothing of its first blocks, so always merges
+        room[PEAKS + row], room[TOTALS + row] = -3e38, 0
+        for index in range(0, size, WIDE):
+            store(room, MIX + row * size + index, splat(0.0, WIDE))
     seen = band(call.sight, chunk.position, chunk.position + chunk.queries - 1, chunk.keys)
     for block in range(blocks[0], blocks[1]):
         first_key, head_start = block * KEY_BLOCK, kv_head * head_bytes(call)
@@ -157,7 +159,7 @@ def _attend(
             continue
         if fetches or blocks[1] > blocks[0] + 1:
             _locate(call, room, chunk, first_key, count, seen[0])
-        if fetches and not blocks[0]:  # a task that starts later had its block prefetched by the one before
+        if fetches and is_cold:
             _fetch(call, room, count, kv_head, fetches)
         _prefetch(call, upcoming, 3 * kv_head, 3 * call.kv_heads)
         pack_keys(call, room, at(call.keys, head_start), count)
@@ -236,7 +238,7 @@ def attention(call: AttentionCall, worker: Ints) -> None:
         most_queries == 1 and most_blocks > 1 + few and partial_floats <= PARTIAL_FLOATS and not call.sight.varied
     )
     parts = most_blocks if by_block else call.kv_heads if few else 1
-    segment, first_chunk = call.segments, 0
+    segment, first_chunk, prefetched = call.segments, 0, -1
     for task in claim(worker, chunks * parts):
         index, part = task // parts, task % parts
         if index < first_chunk:
@@ -255,8 +257,9 @@ def attention(call: AttentionCall, worker: Ints) -> None:
         elif blocks[1] == 1 and segment[1] <= span and index + 1 < chunks and not call.sight.varied:
             following = at(segment, SEGMENT_WORDS)
             upcoming = following[2], min(KEY_BLOCK, following[3])
+        is_cold, prefetched = prefetched != chunk.first_key + blocks[0] * KEY_BLOCK, upcoming[0] if upcoming[1] else -1
         for head in range(first_head, first_head + heads):
-            _attend(call, room, chunk, blocks, head, heads if head == first_head else 0, upcoming)
+            _attend(call, room, chunk, blocks, head, heads if head == first_head else 0, is_cold, upcoming)
             if not by_block:
                 _conclude(call, room, chunk, head)
             elif blocks[0] < blocks[1]:

@@ -9,19 +9,18 @@ from regard.kernels.cpu.access import load, load_before, pair_integers, store, s
 from regard.kernels.cpu.dropout import NO_DROP, Drop, dropped
 from regard.kernels.cpu.formats import BFLOAT, BYTE, FLOAT
 from regard.kernels.cpu.functions import LOG2_E, ROUNDER, exp2, rough_exp2
-from regard.kernels.cpu.heads import TAIL_BYTES, WEIGHT_BITS, round_for_scores
+from regard.kernels.cpu.heads import RUN, TAIL_BYTES, WEIGHT_BITS, round_for_scores
 from regard.kernels.cpu.kernel import Bytes, Fixed, Floats, Ints, inline
 from regard.kernels.cpu.machine import (
     address_of,
     as_bfloats,
-    as_bytes,
     as_floats,
     as_ints,
     as_shorts,
     at,
     call_address,
 )
-from regard.kernels.cpu.rows import Rows, row_of
+from regard.kernels.cpu.rows import Rows, row_of, rows_from
 from regard.kernels.cpu.sight import Sight, band, masked, within
 from regard.kernels.cpu.tasks import ceil_div
 from regard.kernels.cpu.tiles import PANEL, TILE_ROWS, TileCall
@@ -138,18 +137,25 @@ def slot_of(call: AttentionCall, number: int) -> int:
 
 
 @inline
-def pack_query(call: AttentionCall, room: Floats, row: int, query: Floats) -> None:
-    """Scores are kept in base 2. A narrow query is scaled after the product, so that the backward pass rounds alike."""
-    out, factor = at(room, QUERIES + row * query_words(call)), call.scale * LOG2_E
-    if call.rounded:
-        spare, zero = at(room, STAGED), call.query_zero
-        factor *= round_for_scores(query, call.head_size, call.number_format, zero, spare, as_bytes(out))
-    else:
+def pack_queries(call: AttentionCall, room: Floats, member: int, queries: Rows, count: int) -> None:
+    """Those of one head of the group.
+
+    Scores are kept in base 2. A narrow query is scaled after the product, so that the backward pass rounds alike.
+    """
+    words, factor, spare = query_words(call), np.float32(call.scale * LOG2_E), at(room, VALUES)
+    out = Rows(at(room, QUERIES + member * words), call.group * words)
+    for first in range(0, count if call.rounded else 0, RUN):
+        run, size = min(RUN, count - first), call.head_size
+        round_for_scores(
+            rows_from(queries, first), run, size, call.number_format, call.query_zero, spare, rows_from(out, first)
+        )
+        for query in range(run):
+            room[QUERY_SCALES + (first + query) * call.group + member] = spare[query] * factor
+    for query in range(0 if call.rounded else count):
         for index in range(0, padded_size(call), WIDE):
-            x = load_before(query, index, call.head_size, WIDE)
-            _write(call, out, index, x if call.paired else x * factor)
-    if call.paired:
-        room[QUERY_SCALES + row] = factor
+            x = load_before(row_of(queries, query), index, call.head_size, WIDE)
+            _write(call, row_of(out, query), index, x if call.paired else x * factor)
+        room[QUERY_SCALES + query * call.group + member] = factor
 
 
 @inline

@@ -22,6 +22,7 @@ MAX_INPUTS = 1 << 16
 MAX_BLOCK_ROWS = 32 * TILE_ROWS
 BLOCK_BYTES = 384 << 10  # of encoded rows, which should stay in the level-2 cache
 SHARED_ROWS = 4 * TILE_ROWS  # with this many rows a thread, it pays to split the rows and share the weights
+WIDEST_SHARED = 24  # outputs for each row, beyond which reading all the weights costs more than encoding all the rows
 SPARSE_UNDER = 0.35  # the share of non-zero steps below which listing them beats multiplying all
 
 # Places in a thread's scratch, in floats. The encoded rows, and their lists, take up to TILE_ROWS * MAX_INPUTS.
@@ -71,7 +72,7 @@ def block_height(projection: Projection, threads: int) -> int:
     rows, matrix = projection.rows[0], projection.matrix
     tiles = max(1, min(MAX_BLOCK_ROWS, BLOCK_BYTES // encoded_stride(matrix)) // TILE_ROWS)
     blocks = max(1, ceil_div(rows, tiles * TILE_ROWS))
-    if rows >= SHARED_ROWS * threads:
+    if rows >= SHARED_ROWS * threads and matrix.outputs < WIDEST_SHARED * rows:
         blocks = ceil_div(blocks, threads) * threads
     return max(1, ceil_div(rows, blocks))
 

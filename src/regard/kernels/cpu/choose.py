@@ -49,7 +49,7 @@ def _settle_best(row: Row, number: int) -> float:
     for index in range(0, row.size, WIDE):
         store(row.is_settled, index, splat(0.0, WIDE))
     clear(row.finalists, 1 + ALWAYS)
-    peak, total = summarise(row.logits, 0, row.size, row.finalists, 1 + ALWAYS)
+    peak, total = summarise(row.logits, 0, row.size, row.finalists, 1 + ALWAYS, True)
     for place in range(1 + ALWAYS):
         total += math.exp(row.finalists.values[place] - peak) * math.expm1(settle(row, row.finalists.tokens[place]))
     return peak + math.log(total)
@@ -67,7 +67,7 @@ def choose(call: ChooseCall, worker: Ints) -> None:
             best.tokens[0] = row.finalists.tokens[0]
         else:
             clear(best, call.wanted)
-            peak, total = summarise(row.logits, 0, row.size, best, call.wanted)
+            peak, total = summarise(row.logits, 0, row.size, best, call.wanted, False)
             normaliser = peak + math.log(total)
         if settings[TEMPERATURE] > 0 or call.exact.matrix.panel_count:
             best.tokens[0] = sample(row, settings, best.tokens[0])

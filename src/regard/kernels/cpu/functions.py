@@ -27,13 +27,33 @@ def exp2(x: Vector) -> Vector:
 
 
 @inline
-def rough_exp2(x: Vector) -> Vector:
-    """The same to one part in ten thousand, for a result that is about to be rounded."""
+def _rough_parts(x: Vector) -> tuple[Vector, Vector]:
     x = maximum(-127.0, x)
     biased = x + (ROUNDER + 127)
     part = x - (biased - (ROUNDER + 127))
-    power = fma(fma(fma(part, 0.0551716681, 0.2426111221), part, 0.6932609854), part, 0.9999280735)
+    return fma(fma(fma(part, 0.0551716681, 0.2426111221), part, 0.6932609854), part, 0.9999280735), biased
+
+
+@inline
+def rough_exp2(x: Vector) -> Vector:
+    """The same to one part in ten thousand, for a result that is about to be rounded."""
+    power, biased = _rough_parts(x)
     return power * low_bits_as_exponent(biased)
+
+
+@inline
+def add_rough_exp2(x: Vector, total: Vector) -> Vector:
+    power, biased = _rough_parts(x)
+    return fma(power, low_bits_as_exponent(biased), total)
+
+
+@inline
+def rough_gelu(x: Vector) -> Vector:
+    """To within 3e-4, by a minimax fit of what it lacks of a ReLU."""
+    size = minimum(3.75, absolute(x))
+    lack = fma(fma(fma(size, 0.000970329352, -0.0141701595), size, 0.0791131753), size, -0.193687214)
+    lack = fma(fma(fma(lack, size, 0.110409818), size, 0.351796829), size, -0.492977777)
+    return fma(lack, size, maximum(0.0, x))
 
 
 @inline

@@ -12,17 +12,35 @@ import numpy as np
 from regard.kernels.cpu.access import load, load_before, store
 from regard.kernels.cpu.formats import BYTE
 from regard.kernels.cpu.functions import ROUNDER
-from regard.kernels.cpu.kernel import Bytes, Fixed, Floats, Ints, Kernel, inline
-from regard.kernels.cpu.machine import address_of, as_floats, as_shorts, as_words, at
-from regard.kernels.cpu.rows import TASK_ROWS, Rows, row_of, task_rows
+from regard.kernels.cpu.kernel import Fixed, Floats, Ints, Kernel, inline
+from regard.kernels.cpu.machine import address_of, as_bytes, as_shorts, as_words, at
+from regard.kernels.cpu.rows import TASK_ROWS, Rows, row_of, rows_from, task_rows
 from regard.kernels.cpu.tasks import ceil_div, claim, scratch
 from regard.kernels.cpu.training.operands import SHORT, encode_along
-from regard.kernels.cpu.vector import WIDE, absolute, fma, hadamard, max_lanes, maximum, splat, sum_lanes
+from regard.kernels.cpu.vector import (
+    LANES,
+    WIDE,
+    absolute,
+    first_half,
+    fma,
+    hadamard,
+    max_lanes,
+    maximum,
+    second_half,
+    splat,
+    sum_lanes,
+)
 
 TAIL_BYTES = 8
 # Weights go up to 2 ** WEIGHT_BITS, so that a block of them times values up to 1,023 sums within 32 bits.
 WEIGHT_BITS = 13.9
-_EXPONENT = 0x7F800000
+RUN = 16  # heads that are rounded together
+_EXPONENT, _INVERTING = 0x7F800000, 0x7F000000  # the bits of a power of two, taken from the second, are its inverse's
+
+# Places in the room that rounding takes, in floats.
+INVERSES = RUN
+PEAKS = INVERSES + RUN
+TURNED = PEAKS + RUN * LANES
 
 
 def rounded_bytes(head_size: int, number_bytes: int) -> int:
@@ -30,36 +48,58 @@ def rounded_bytes(head_size: int, number_bytes: int) -> int:
 
 
 @inline
-def round_for_scores(x: Floats, size: int, number_bytes: int, zero: int, spare: Floats, out: Bytes) -> float:
-    """A query or a key. Returns its scale."""
+def round_for_scores(x: Rows, count: int, size: int, number_bytes: int, zero: int, room: Floats, out: Rows) -> None:
+    """Up to a run of queries or keys. Their scales are left at the start of the room.
+
+    Each stage goes over all of them, since one alone is a long chain of results that wait for each other.
+    """
     if number_bytes != BYTE:
-        return encode_along(SHORT, x, size, as_floats(out))
-    peaks = splat(1e-30, WIDE)
-    for index in range(0, size, WIDE):
-        turned = hadamard(load_before(x, index, size, WIDE))
-        peaks = maximum(peaks, absolute(turned))
-        store(spare, index, turned)
-    peak = max_lanes(peaks)
-    for index in range(0, size, WIDE):
-        store(out, index, fma(load(spare, index, WIDE), np.float32(127) / peak, ROUNDER + zero))
-    scale: float = peak * np.float32(WIDE**-0.5 / 127)
-    return scale
+        for row in range(count):
+            room[row] = encode_along(SHORT, row_of(x, row), size, row_of(out, row))
+        return
+    turned = Rows(at(room, TURNED), ceil_div(size, WIDE) * WIDE)
+    for row in range(count):
+        peaks = splat(1e-30, WIDE)
+        for index in range(0, size, WIDE):
+            y = hadamard(load_before(row_of(x, row), index, size, WIDE))
+            peaks = maximum(peaks, absolute(y))
+            store(row_of(turned, row), index, y)
+        store(room, PEAKS + row * LANES, maximum(first_half(peaks), second_half(peaks)))
+    for row in range(count):
+        peak = max_lanes(load(room, PEAKS + row * LANES, LANES))
+        room[row], room[INVERSES + row] = peak * np.float32(WIDE**-0.5 / 127), np.float32(127) / peak
+    for row in range(count):
+        for index in range(0, size, WIDE):
+            whole = fma(load(row_of(turned, row), index, WIDE), room[INVERSES + row], ROUNDER + zero)
+            store(as_bytes(row_of(out, row)), index, whole)
 
 
 @inline
-def _round_value(x: Floats, size: int, number_bytes: int, out: Bytes, tail: Floats) -> None:
-    peaks = splat(2.0**-30, WIDE)
-    for index in range(0, size, WIDE):
-        peaks = maximum(peaks, absolute(load_before(x, index, size, WIDE)))
-    tail[0] = max_lanes(peaks) * np.float32(1.01 / (64 if number_bytes == BYTE else 512))
-    as_words(tail)[0] &= _EXPONENT
-    inverse = np.float32(1) / tail[0]
-    for index in range(0, size, WIDE):
-        whole = fma(load_before(x, index, size, WIDE), inverse, ROUNDER)
-        if number_bytes == BYTE:
-            store(out, index, whole)
-        else:
-            store(as_shorts(out), index, whole)
+def _round_keys(x: Rows, count: int, size: int, number_bytes: int, zero: int, room: Floats, out: Rows) -> None:
+    round_for_scores(x, count, size, number_bytes, 0, room, out)
+    for row in range(count):
+        tail, totals = at(row_of(out, row + 1), -TAIL_BYTES // 4), splat(0.0, WIDE)
+        for index in range(0, size if number_bytes == BYTE else 0, WIDE):
+            totals += load(as_bytes(row_of(out, row)), index, WIDE)
+        tail[0], as_words(tail)[1] = room[row], -zero * int(sum_lanes(totals))
+
+
+@inline
+def _round_values(x: Rows, count: int, size: int, number_bytes: int, room: Floats, out: Rows) -> None:
+    for row in range(count):
+        peaks, tail = splat(2.0**-30, WIDE), at(row_of(out, row + 1), -TAIL_BYTES // 4)
+        for index in range(0, size, WIDE):
+            peaks = maximum(peaks, absolute(load_before(row_of(x, row), index, size, WIDE)))
+        tail[0] = max_lanes(peaks) * np.float32(1.01 / (64 if number_bytes == BYTE else 512))
+        as_words(tail)[0] &= _EXPONENT
+        as_words(room)[row] = _INVERTING - as_words(tail)[0]
+    for row in range(count):
+        for index in range(0, size, WIDE):
+            whole = fma(load_before(row_of(x, row), index, size, WIDE), room[row], ROUNDER)
+            if number_bytes == BYTE:
+                store(as_bytes(row_of(out, row)), index, whole)
+            else:
+                store(as_shorts(row_of(out, row)), index, whole)
 
 
 class RoundCall(NamedTuple):
@@ -71,25 +111,24 @@ class RoundCall(NamedTuple):
     query_zero: int  # the byte for a query's zero
     keys: Rows
     values: Rows
-    cache: Bytes  # [slots, 2, heads, rounded bytes]
+    cache: Floats  # [slots, 2, heads, a rounded head]
 
 
 @Kernel
 def remember_rounded(call: RoundCall, worker: Ints) -> None:
-    size, width = call.head_size, call.number_bytes
-    body = ceil_div(size, WIDE) * WIDE * width
+    size, width, room = call.head_size, call.number_bytes, scratch(worker)
+    words = (ceil_div(size, WIDE) * WIDE * width + TAIL_BYTES) // 4
     for task in claim(worker, ceil_div(call.rows[0], TASK_ROWS)):
         for row in task_rows(task, call.rows[0]):
             slot = call.slots[row] if address_of(call.slots) else row
-            for head in range(call.heads):
-                out = at(call.cache, (2 * slot * call.heads + head) * (body + TAIL_BYTES))
-                tail, totals = as_floats(at(out, body)), splat(0.0, WIDE)
-                tail[0] = round_for_scores(
-                    at(row_of(call.keys, row), head * size), size, width, 0, scratch(worker), out
+            for head in range(0, call.heads, RUN):
+                count, out = (
+                    min(RUN, call.heads - head),
+                    Rows(at(call.cache, (2 * slot * call.heads + head) * words), words),
                 )
-                for index in range(0, size if width == BYTE else 0, WIDE):
-                    totals += load(out, index, WIDE)
-                as_words(tail)[1] = -call.query_zero * int(sum_lanes(totals))
-            for head in range(call.heads):
-                out = at(call.cache, ((2 * slot + 1) * call.heads + head) * (body + TAIL_BYTES))
-                _round_value(at(row_of(call.values, row), head * size), size, width, out, as_floats(at(out, body)))
+                keys, values = (
+                    Rows(at(row_of(call.keys, row), head * size), size),
+                    Rows(at(row_of(call.values, row), head * size), size),
+                )
+                _round_keys(keys, count, size, width, call.query_zero, room, out)
+                _round_values(values, count, size, width, room, rows_from(out, call.heads))

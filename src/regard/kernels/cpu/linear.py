@@ -22,7 +22,7 @@ from regard.kernels.cpu.blocks import (
     is_narrow,
 )
 from regard.kernels.cpu.formats import BYTE, NIBBLE
-from regard.kernels.cpu.functions import activate
+from regard.kernels.cpu.functions import GELU, activate, rough_gelu
 from regard.kernels.cpu.kernel import Floats, Ints, Kernel, inline
 from regard.kernels.cpu.machine import (
     CACHE_LINE,
@@ -36,7 +36,7 @@ from regard.kernels.cpu.machine import (
 )
 from regard.kernels.cpu.nibbles import nibble_bytes
 from regard.kernels.cpu.rows import Rows, prefetch_rows, row_of, rows_from
-from regard.kernels.cpu.tasks import TEAM_SIZE, ceil_div, claim, scratch
+from regard.kernels.cpu.tasks import AHEAD, AHEAD_END, TEAM_SIZE, ceil_div, claim, own_share, scratch
 from regard.kernels.cpu.tiles import LISTED, PANEL, PANEL_VECTORS, STEP_BYTES, STREAMING, TILE_ROWS, TileCall
 from regard.kernels.cpu.vector import LANES, first_half, fma, from_integer_bits, high_bfloats, low_bfloats, second_half
 
@@ -59,8 +59,13 @@ class LinearCall(NamedTuple):
 
 
 @inline
-def multiply_panel(projection: Projection, panel: int, count: int, room: Floats, out: Rows, residual: Rows) -> None:
-    """Multiplies the encoded block by one panel, and finishes each tile while its sums are in the nearest cache."""
+def multiply_panel(
+    projection: Projection, panel: int, count: int, room: Floats, out: Rows, residual: Rows, following: int
+) -> None:
+    """Multiplies the encoded block by one panel, and finishes each tile while its sums are in the nearest cache.
+
+    `following` is the address of the weights that come next, or 0 for those of the next panel.
+    """
     matrix = projection.matrix
     depth, tiles, stride = depth_of(matrix), ceil_div(count, TILE_ROWS), encoded_stride(matrix)
     widens = is_narrow(matrix) and tiles >= WIDEN_FROM
@@ -74,6 +79,8 @@ def multiply_panel(projection: Projection, panel: int, count: int, room: Floats,
         ahead = at(weights, STREAM_LEAD if tiles == 1 else steps * STEP_BYTES)
         pace = ceil_div(steps * STEP_BYTES, tiles * turns)
         form, last = STREAMING if pace > CACHE_LINE else PANEL_VECTORS, done + steps == depth
+        if following and last and tiles > 1:
+            ahead = as_bytes(following)
         if widens:
             _widen(as_floats(weights), matrix.weight_format, steps, at(room, WIDENED))
             tile, weights = matrix.wide_tile, as_bytes(at(room, WIDENED))
@@ -156,7 +163,8 @@ def _finish(
                 gated += load_before(row_of(residual, row), column, matrix.outputs, HALF_PANEL)
             store_before(row_of(out, row), column, matrix.outputs, gated)
         else:
-            y = activate(y, projection.activation)
+            is_rough = matrix.row_format == BYTE and projection.activation == GELU
+            y = rough_gelu(y) if is_rough else activate(y, projection.activation)
             if address_of(residual.data):
                 y += load_before(row_of(residual, row), panel * PANEL, matrix.outputs, PANEL)
             store_before(row_of(out, row), panel * PANEL, matrix.outputs, y)
@@ -167,7 +175,8 @@ def linear(call: LinearCall, worker: Ints) -> None:
     projection, room = call.projection, scratch(worker)
     rows, panels = projection.rows[0], projection.matrix.panel_count
     height, encoded, sparse = block_height(projection, worker[TEAM_SIZE]), -1, False
-    for task in claim(worker, ceil_div(rows, height) * panels):
+    tasks = ceil_div(rows, height) * panels
+    for task in claim(worker, tasks):
         first = task // panels * height
         count = min(height, rows - first)
         if first != encoded:
@@ -176,4 +185,7 @@ def linear(call: LinearCall, worker: Ints) -> None:
         if sparse:
             _multiply_listed(projection, task % panels, count, room, out, residual)
         else:
-            multiply_panel(projection, task % panels, count, room, out, residual)
+            following = (
+                worker[AHEAD] if task + 1 == own_share(worker, tasks)[1] and worker[AHEAD] < worker[AHEAD_END] else 0
+            )
+            multiply_panel(projection, task % panels, count, room, out, residual, following)

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from regard.kernels.cpu.blocks import Projection, block_height, encode_block
+from regard.kernels.cpu.formats import BYTE
 from regard.kernels.cpu.kernel import Floats, Ints, Kernel, inline
 from regard.kernels.cpu.linear import SCRATCH_END, multiply_panel
 from regard.kernels.cpu.machine import address_of, as_floats, at
@@ -67,11 +68,11 @@ def predict(call: PredictCall, worker: Ints) -> None:
             encoded = first
         out = Rows(at(room, LOGITS - first_token), LOGITS_STRIDE)
         for panel in range(first_token // PANEL, ceil_div(first_token + tokens, PANEL)):
-            multiply_panel(projection, panel, block, room, out, Rows(as_floats(0), 0))
+            multiply_panel(projection, panel, block, room, out, Rows(as_floats(0), 0), 0)
         for row in range(first, first + block):
             logits = at(room, LOGITS + (row - first) * LOGITS_STRIDE)
             shortlist = list_of(call.shortlists, worker[ID] * rows + row, count)
-            peak, total = summarise(logits, first_token, tokens, shortlist, count)
+            peak, total = summarise(logits, first_token, tokens, shortlist, count, projection.matrix.row_format == BYTE)
             call.peaks[row * spans + span], call.totals[row * spans + span] = peak, total
             if address_of(call.targets) and 0 <= call.targets[row] - first_token < tokens:
                 call.target_scores[row] = logits[call.targets[row] - first_token]

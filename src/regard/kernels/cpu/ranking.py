@@ -4,11 +4,12 @@ import math
 from typing import NamedTuple
 
 from regard.kernels.cpu.access import load, store
-from regard.kernels.cpu.functions import LOG2_E, exp2
+from regard.kernels.cpu.functions import LOG2_E, add_rough_exp2, exp2
 from regard.kernels.cpu.kernel import Floats, Ints, inline
 from regard.kernels.cpu.machine import at
 from regard.kernels.cpu.vector import (
     WIDE,
+    fma,
     lanes_at_least,
     max_lanes,
     maximum,
@@ -56,15 +57,19 @@ def peak_of(logits: Floats, tokens: int) -> float:
 
 
 @inline
-def summarise(logits: Floats, first_token: int, tokens: int, shortlist: Ranking, count: int) -> tuple[float, float]:
+def summarise(
+    logits: Floats, first_token: int, tokens: int, shortlist: Ranking, count: int, rough: bool
+) -> tuple[float, float]:
     """Offers a span's logits to the shortlist. Returns their peak, and their exponentials' sum relative to it.
 
-    The logits must have room for one more vector after them.
+    The logits must have room for one more vector after them. Those from int8 need only a `rough` sum.
     """
     store(logits, tokens, splat(-math.inf, WIDE))
     peak, totals = peak_of(logits, tokens), splat(0.0, WIDE)
-    for index in range(0, tokens, WIDE):
+    for index in range(0, 0 if rough else tokens, WIDE):
         totals += exp2((load(logits, index, WIDE) - peak) * LOG2_E)
+    for index in range(0, tokens if rough else 0, WIDE):
+        totals = add_rough_exp2(fma(load(logits, index, WIDE), LOG2_E, -peak * LOG2_E), totals)
     if peak >= shortlist.values[count - 1]:
         for index in range(0, tokens, WIDE):
             contenders, lane = lanes_at_least(load(logits, index, WIDE), shortlist.values[count - 1]), index

@@ -46,8 +46,8 @@ NEXT_PROGRAM = 2 * OPEN
 ID, BOARD, SCRATCH, TEAM_SIZE, BASE, CLAIMED, REPORTED, VICTIM, LAST_PROGRAM, AHEAD, AHEAD_END = range(11)
 WORKER_WORDS = 2 * SPACING
 
-# A program is one entry after another, ended by a zero: these four words, then the kernel's call.
-KERNEL, ENTRY_WORDS, WEIGHTS, WEIGHT_BYTES, HEADER_WORDS = range(5)
+# A program is one entry after another, ended by a zero: these five words, then the kernel's call.
+KERNEL, ENTRY_WORDS, WEIGHTS, PANELS, PANEL_BYTES, HEADER_WORDS = range(6)
 
 GRACE = 16  # spins before stealing: a look at another's cursor costs both threads a trip between caches
 PATIENCE = 1 << 11  # spins before a waiting thread offers its core to others
@@ -63,6 +63,13 @@ def scratch(worker: Ints) -> Floats:
 @inline
 def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
+
+
+@inline
+def own_share(worker: Ints, tasks: int) -> tuple[int, int]:
+    """The range of tasks that this thread claims before it steals."""
+    owners = max(1, min(worker[TEAM_SIZE], tasks))
+    return min(tasks, ceil_div(tasks * worker[ID], owners)), min(tasks, ceil_div(tasks * (worker[ID] + 1), owners))
 
 
 @inline
@@ -149,9 +156,9 @@ def run_program(board: Ints, worker: Ints) -> None:
     entry, weights = as_ints(board[PROGRAM]), 0
     while entry[KERNEL]:
         if entry[WEIGHTS] != weights:
-            weights, share = entry[WEIGHTS], entry[WEIGHT_BYTES] // worker[TEAM_SIZE]
-            worker[AHEAD] = weights + share * worker[ID]
-            worker[AHEAD_END] = worker[AHEAD] + min(share, IDLE_PREFETCH_BYTES)
+            weights, (first, end) = entry[WEIGHTS], own_share(worker, entry[PANELS])
+            worker[AHEAD] = weights + first * entry[PANEL_BYTES]
+            worker[AHEAD_END] = worker[AHEAD] + min((end - first) * entry[PANEL_BYTES], IDLE_PREFETCH_BYTES)
         call_address(entry[KERNEL], (at(entry, HEADER_WORDS), worker))
         entry = at(entry, entry[ENTRY_WORDS])
     worker[AHEAD_END] = 0

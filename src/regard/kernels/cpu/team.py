@@ -37,7 +37,7 @@ class Launch(NamedTuple):
 
     code: int
     fields: list[int]
-    weights: NDArray[np.uint8] | None  # what the kernel streams, so that idle threads can fetch it early
+    weights: NDArray[np.uint8] | None  # the panels that the kernel streams, so that idle threads can fetch it early
 
     @classmethod
     def of(
@@ -54,11 +54,11 @@ class Program:
 
     def __init__(self, launches: Sequence[Launch], threads: int) -> None:
         self._threads = threads
-        entries, upcoming = [[0]], [0, 0]
+        entries, upcoming = [[0]], [0, 0, 0]
         for code, fields, weights in reversed(launches):
             entries.append([code, tasks.HEADER_WORDS + len(fields), *upcoming, *fields])
             if weights is not None:
-                upcoming = [weights.ctypes.data, weights.nbytes]
+                upcoming = [weights.ctypes.data, *weights.shape]
         self.table = array.array("q", itertools.chain.from_iterable(reversed(entries)))
         self.address = self.table.buffer_info()[0]
 

@@ -24,9 +24,10 @@ PANEL = 64
 PANEL_VECTORS = PANEL // LANES
 STEP_BYTES = 4 * PANEL  # one word of each of a panel's columns
 
-# A tile's `form` is its number of columns in sixteens, from 1 to PANEL_VECTORS, or one of two full-width forms.
+# A tile's `form` is its number of columns in sixteens, from 1 to PANEL_VECTORS, or one of three full-width forms.
 STREAMING = PANEL_VECTORS + 1  # prefetches four lines at each step, not one
-LISTED = PANEL_VECTORS + 2  # one row, and only the `depth` steps that are listed, as 32-bit numbers, at `left_stride`
+WISHFUL = PANEL_VECTORS + 2  # `ahead` is a list of the addresses to prefetch, which is `pace` long
+LISTED = PANEL_VECTORS + 3  # one row, and only the `depth` steps that are listed, as 32-bit numbers, at `left_stride`
 
 
 class TileCall(NamedTuple):
@@ -65,6 +66,12 @@ class Product(enum.Enum):
     def of_bytes(self) -> bool:
         return self in (Product.BYTE, Product.NIBBLE)
 
+    def other_forms(self, transposed: bool) -> tuple[int, ...]:
+        """Only those that some kernel calls, since each takes time to compile."""
+        trains = self in (Product.FLOAT, Product.BFLOAT, Product.SHORT)
+        infers = not transposed and self is not Product.SHORT
+        return (WISHFUL,) * trains + (STREAMING, LISTED) * infers
+
 
 class _BFloatType(ir.Type):
     """llvmlite has no name for this type of LLVM's."""
@@ -93,7 +100,7 @@ def tile_module(product: Product, isa: InstructionSet, transposed: bool = False)
     arguments = dict(zip(TileCall._fields, function.args, strict=True))
     done = function.append_basic_block()
     switch = builder.switch(builder.add(builder.mul(arguments["form"], I64(TILE_ROWS)), arguments["rows"]), done)
-    for form in range(1, (PANEL_VECTORS if transposed else LISTED) + 1):
+    for form in [*range(1, PANEL_VECTORS + 1), *product.other_forms(transposed)]:
         for rows in range(1, 2 if form == LISTED else TILE_ROWS + 1):
             builder.position_at_end(function.append_basic_block())
             switch.add_case(I64(form * TILE_ROWS + rows), builder.block)
@@ -168,6 +175,12 @@ class _Tile:
 
     def prefetch(self, turn: Any, offsets: list[int]) -> None:
         """Each strip fetches the lines that match its own columns, which start at these offsets."""
+        if self.form == WISHFUL:
+            within = self.builder.icmp_signed("<", turn, self.arguments["pace"])
+            wish = self.pointer("ahead", I8.as_pointer(), (self.builder.select(within, turn, I64(0)), I64(8)))
+            if 0 in offsets:
+                emit_prefetch(self.builder, self.builder.load(wish))
+            return
         lines = range(0, STEP_BYTES, CACHE_LINE) if self.form == STREAMING else [0] * (self.form >= PANEL_VECTORS)
         for line in filter(offsets.__contains__, lines):
             emit_prefetch(self.builder, self.pointer("ahead", I8, (turn, self.arguments["pace"]), (I64(line), I64(1))))

@@ -3,6 +3,7 @@
 As in `ops.cpu`, a method returns NotImplemented for what its kernels do not cover, and the plain definition runs.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +33,7 @@ from regard.ops.dispatch import plain
 from regard.ops.dropout import Dropout, draw_key
 from regard.ops.layout import Segments, segment_table
 from regard.ops.rule import Rule
-from regard.ops.training.graph import Gradients, differentiable, split, wanted, wholes_of
+from regard.ops.training.graph import Gradients, Joint, differentiable, home_of, split, wanted, wholes_of
 from regard.ops.training.launcher import Launcher, rows_of
 
 LOGIT_ROWS = 256  # whose logits are held at once
@@ -225,32 +226,29 @@ class TrainingBackend:
         if len(counts) < 2 or not (wanted(x) and _dense(x, len(x), size * sum(counts))):
             return NotImplemented
 
-        def join(parts: list[Tensor]) -> Tensor:
-            whole = self._launcher.empty(parts[0], size * sum(counts))
-            for part, out in zip(parts, whole.split([size * count for count in counts], 1), strict=True):
-                call = ActivationCall(
-                    self._launcher.rows(part),
-                    part.shape[1],
-                    rows_of(part),
-                    IDENTITY,
-                    False,
-                    NO_DROP,
-                    NO_ROWS,
-                    rows_of(out),
-                )
-                self._launcher.add(activation_forward, call)
-            self._launcher.run()
-            return whole
+        launcher, rows = self._launcher, self._launcher.rows(x)
 
-        return split(x, size, counts, join)
+        def copy(part: Tensor, out: Tensor) -> None:
+            call = ActivationCall(rows, part.shape[1], rows_of(part), IDENTITY, False, NO_DROP, NO_ROWS, rows_of(out))
+            launcher.add(activation_forward, call)
+            launcher.run()
+
+        empty = functools.partial(launcher.with_rows, rows, *x.shape)
+        return split(x, size, counts, Joint(empty, [size * count for count in counts], copy))
+
+    def _gradient_for(self, x: Tensor) -> Callable[[], Tensor]:
+        """Makes room for x's gradient, later, without holding on to x."""
+        home, rows, shape = home_of(x), self._launcher.rows(x), x.shape
+        return lambda: self._launcher.with_rows(rows, *shape) if (place := home()) is None else place.view(shape)
 
     def rotate(self, x: Tensor, waves: Tensor, interleaved: bool = False) -> Any:
         if wanted(waves) or (out := self._forward.rotate(x, waves, interleaved)) is NotImplemented:
             return NotImplemented
         call: rowwise.RotateCall = self._launcher.calls[-1][1]._replace(x=NO_ROWS, out=NO_ROWS, direction=-1.0)
+        make_room = self._gradient_for(x)
 
         def backward(gradient: Tensor) -> Gradients:
-            turned = self._launcher.empty(gradient, *gradient.shape[1:])
+            turned = make_room()
             self._launcher.add(rowwise.rotate, call._replace(x=rows_of(gradient), out=rows_of(turned)))
             return [turned]
 
@@ -296,13 +294,13 @@ class TrainingBackend:
         launcher.add(attention.attention, call)
         call = call._replace(queries=NO_ROWS, keys=None, values=None, out=NO_ROWS)
         wholes, places = wholes_of((queries, keys, values))
-        shapes, bias_shape = (
-            [(launcher.rows(whole), *whole.shape) for whole in wholes],
+        rooms, bias_shape = (
+            [self._gradient_for(whole) for whole in wholes],
             bias.shape if bias is not None and wanted(bias) else None,
         )
 
         def backward(gradient: Tensor, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> Gradients:
-            gradients = [launcher.with_rows(*shape) for shape in shapes]
+            gradients = [make_room() for make_room in rooms]
             parts = [Rows(gradients[at].data_ptr() + 4 * column, gradients[at].stride(0)) for at, column in places]
             tables = torch.zeros(len(key_counts), *bias_shape) if bias_shape else None
             given = call._replace(queries=rows_of(queries), out=rows_of(out)), rows_of(keys), rows_of(values)

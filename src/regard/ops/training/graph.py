@@ -1,5 +1,6 @@
 """Puts a kernel's result into autograd's graph."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,19 +34,51 @@ def differentiable(
     return _Kernel.apply((result, backward, saved), *inputs)  # type: ignore[no-any-return, no-untyped-call]
 
 
+class Joint:
+    """The gradient of a tensor that was split by columns. A part's own may be written straight into it, once."""
+
+    def __init__(self, empty: Callable[[], Tensor], widths: list[int], copy: Callable[[Tensor, Tensor], None]) -> None:
+        self._empty, self._widths, self._copy = empty, widths, copy
+        self._whole: Tensor | None = None
+        self._taken: set[int] = set()
+
+    def take(self, part: int) -> Tensor | None:
+        if part in self._taken:
+            return None
+        self._taken.add(part)
+        return self._place(part)
+
+    def _place(self, part: int) -> Tensor:
+        self._whole = self._empty() if self._whole is None else self._whole
+        return self._whole.split(self._widths, 1)[part]
+
+    def join(self, gradients: Sequence[Tensor]) -> Tensor | None:
+        for part, gradient in enumerate(gradients):
+            if gradient.data_ptr() != (place := self._place(part)).data_ptr():
+                self._copy(gradient.flatten(1).contiguous(), place)
+        whole, self._whole, self._taken = self._whole, None, set()
+        return whole
+
+
 class _Split(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, size: int, counts: list[int], join: Callable[..., Tensor]) -> Gradients:
-        context.join = join
+    def forward(context: Any, x: Tensor, size: int, counts: list[int], joint: Joint) -> Gradients:
+        context.joint = joint
         return tuple(x.unflatten(-1, (-1, size)).split(counts, -2))
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Gradients:
-        return context.join([gradient.flatten(1).contiguous() for gradient in gradients]), None, None, None
+        return context.joint.join(gradients), None, None, None
 
 
 # Like `ops.split_heads`, with a last argument that puts the parts' gradients side by side.
 split: Callable[..., Gradients] = _Split.apply
+
+
+def home_of(tensor: Tensor) -> Callable[[], Tensor | None]:
+    """Gives the place for a tensor's gradient in that of the whole that it was split from, if there is such a place."""
+    joint: Joint | None = getattr(tensor.grad_fn, "joint", None)
+    return functools.partial(joint.take, tensor.output_nr) if joint else lambda: None
 
 
 def wanted(tensor: Tensor | None) -> bool:

@@ -12,7 +12,7 @@ from regard.kernels.cpu.attention_block import KEY_BLOCK, MAX_HEAD_SIZE, Attenti
 from regard.kernels.cpu.dropout import dropped, seed_of
 from regard.kernels.cpu.functions import LOG2_E, exp2, rough_exp2
 from regard.kernels.cpu.kernel import Fixed, Floats, Ints, Kernel, inline
-from regard.kernels.cpu.machine import address_of, as_floats, at, call_address
+from regard.kernels.cpu.machine import address_of, as_floats, at, call_address, prefetch
 from regard.kernels.cpu.rows import SEGMENT_WORDS, Rows, row_of
 from regard.kernels.cpu.sight import band, masked, step_of, within
 from regard.kernels.cpu.tasks import ceil_div, claim, scratch
@@ -168,6 +168,22 @@ def _score_gradients(call: AttentionGradientCall, room: Floats, block: Block, ro
 
 
 @inline
+def _prefetch_next(call: AttentionGradientCall, block: Block, row: int) -> None:
+    """Short sequences wait mostly for memory. This asks for a row of the next one, as if it had the same length."""
+    forward, segment = call.forward, at(call.forward.segments, block.segment * SEGMENT_WORDS)
+    query, key, kv_head = (
+        block.first_query + segment[1] + row,
+        segment[2] + segment[3] + row,
+        block.head // forward.group,
+    )
+    for index in range(0, forward.head_size, LANES):
+        for rows in (forward.queries, forward.out, call.gradient, call.query_gradient):
+            prefetch(at(_of_head(forward, rows, query, block.head).data, index))
+        for rows in (call.keys, call.values, call.key_gradient, call.value_gradient):
+            prefetch(at(_of_head(forward, rows, key, kv_head).data, index))
+
+
+@inline
 def _block_gradients(call: AttentionGradientCall, room: Floats, block: Block) -> None:
     forward, size = call.forward, call.forward.head_size
     queries = _of_head(forward, forward.queries, block.first_query, block.head)
@@ -181,6 +197,8 @@ def _block_gradients(call: AttentionGradientCall, room: Floats, block: Block) ->
         for index in range(0, size, WIDE):
             gradient = load_before(row_of(gradients, row), index, size, WIDE)
             products = fma(gradient, load_before(row_of(results, row), index, size, WIDE), products)
+        if block.length <= KEY_BLOCK:
+            _prefetch_next(call, block, row)
         _score_gradients(call, room, block, row, sum_lanes(products))
     sums = _sums_at(call, room, QUERY_SUMS)
     _multiply(call, room, slopes, 0, KEY_COLUMNS, (block.queries, block.keys, size), sums, False)

@@ -8,9 +8,10 @@ import numpy as np
 from regard.kernels.cpu.access import load_before, store_before
 from regard.kernels.cpu.functions import LOG2_E, exp2
 from regard.kernels.cpu.kernel import Floats, Ints, Kernel
+from regard.kernels.cpu.machine import at, prefetch
 from regard.kernels.cpu.rows import TASK_ROWS, Rows, row_of, task_rows
 from regard.kernels.cpu.tasks import ceil_div, claim
-from regard.kernels.cpu.vector import WIDE, fma, keep_first, max_lanes, maximum, splat, sum_lanes
+from regard.kernels.cpu.vector import LANES, WIDE, fma, keep_first, max_lanes, maximum, splat, sum_lanes
 
 
 class LossCall(NamedTuple):
@@ -39,6 +40,8 @@ def softmax_loss(call: LossCall, worker: Ints) -> None:
             peak = max_lanes(peaks)
             wanted = (1 - smoothing) * logits[target] + smoothing * sum_lanes(sums) / size
             for index in range(0, size, WIDE):
+                prefetch(at(logits, call.logits.stride + index))  # the next row, while this one is in the cache
+                prefetch(at(logits, call.logits.stride + index + LANES))
                 x = exp2((load_before(logits, index, size, WIDE) - peak) * LOG2_E)
                 store_before(logits, index, size, x)
                 totals += keep_first(x, size - index, 0.0) if index + WIDE > size else x

@@ -107,21 +107,21 @@ def encode_along(number_format: int, line: Floats, depth: int, out: Floats) -> f
 
 @inline
 def encode_across(
-    number_format: int, rows: Rows, depth: int, lines: int, out: Rows, scales: Floats, sums: Floats
+    number_format: int, rows: Rows, depth: int, lines: int, out: Rows, scales: Floats, sums: Floats, is_cold: int
 ) -> None:
     """Writes a stretch of up to 64 lines as words, and their scales. Adds each line up into `sums`, if not null."""
     store(scales, 0, splat(1.0, PANEL))
     if number_format == SHORT:
         squares = splat(LEAST_SQUARES, PANEL)
         for row in range(depth):
-            prefetch_rows(rows_from(rows, row + ROWS_AHEAD), 1, 0)
+            prefetch_rows(rows_from(rows, row + ROWS_AHEAD), is_cold, 0)
             x = load_before(row_of(rows, row), 0, lines, PANEL)
             squares = fma(x, x, squares)
         store(scales, 0, square_root(squares) * (1 / LENGTH))
     inverse, totals = 1.0 / load(scales, 0, PANEL), splat(0.0, PANEL)
     for step in range(steps_for(number_format, depth)):
         row = step if number_format == FLOAT else 2 * step - step % LANES
-        if number_format != SHORT:
+        if number_format != SHORT and is_cold:
             prefetch_rows(rows_from(rows, row + WIDE), 1, 0)
             prefetch_rows(rows_from(rows, row + WIDE + LANES), 1, 0)
         low = load_before(row_of(rows, row), 0, lines if row < depth else 0, PANEL)
@@ -145,7 +145,7 @@ def encode_left(
         for top in range(0, lines, PANEL):
             rows, strip = Rows(at(left.data, top), left.stride), Rows(at(words, top), out.stride)
             totals = at(sums, top) if address_of(sums) else sums
-            encode_across(number_format, rows, depth, lines - top, strip, at(scales, top), totals)
+            encode_across(number_format, rows, depth, lines - top, strip, at(scales, top), totals, 0)
         return out
     out = Rows(words, steps_for(number_format, depth) + LANES)
     for line in range(lines):
@@ -159,7 +159,7 @@ def pack_panel(
 ) -> None:
     """A stretch of up to 64 lines of a right side."""
     if across:
-        encode_across(number_format, source, depth, lines, Rows(panel, PANEL), scales, as_floats(0))
+        encode_across(number_format, source, depth, lines, Rows(panel, PANEL), scales, as_floats(0), 1)
         return
     offsets, staged = as_ints(room), Rows(at(room, 2 * LANES), steps_for(number_format, depth) + LANES)
     store(scales, 0, splat(1.0, PANEL))

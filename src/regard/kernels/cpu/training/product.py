@@ -10,22 +10,25 @@ from typing import NamedTuple
 from regard.kernels.cpu.access import load, load_before, store, store_before
 from regard.kernels.cpu.dropout import NO_DROP, Drop, dropped, seed_of
 from regard.kernels.cpu.kernel import Fixed, Floats, Ints, Kernel, inline
-from regard.kernels.cpu.machine import CACHE_LINE, address_of, as_bytes, as_floats, at, call_address
-from regard.kernels.cpu.rows import Rows, prefetch_rows, row_of, rows_from
+from regard.kernels.cpu.machine import address_of, as_floats, as_ints, at, call_address
+from regard.kernels.cpu.rows import Rows, row_of, rows_from
 from regard.kernels.cpu.tasks import TEAM_SIZE, ceil_div, claim, scratch
-from regard.kernels.cpu.tiles import PANEL, STEP_BYTES, TILE_ROWS, TileCall
+from regard.kernels.cpu.tiles import PANEL, PANEL_VECTORS, STEP_BYTES, TILE_ROWS, WISHFUL, TileCall
 from regard.kernels.cpu.training.operands import SHORT, Packed, encode_left, steps_for, stretch_from, stretch_of
 from regard.kernels.cpu.vector import LANES, fma, from_integer_bits, maximum, splat
+from regard.kernels.cpu.wishes import WISH_FLOATS, wish_for, wish_for_run
 
 BLOCK_ALONG = 16 * TILE_ROWS
 BLOCK_ACROSS = 3 * PANEL  # a whole number of both tiles and panels
+CACHED_NUMBERS = 1 << 16  # of an operand that can be counted on to stay in the level-2 cache
 NO_ROWS = Rows(None, 0)
 
 # Places in a thread's scratch, in floats.
 ZEROS = 0
 SUMS = ZEROS + PANEL
 SCALES = SUMS + TILE_ROWS * PANEL
-ENCODED = SCALES + BLOCK_ACROSS
+WISHES = SCALES + BLOCK_ACROSS
+ENCODED = WISHES + WISH_FLOATS
 
 
 class ProductCall(NamedTuple):
@@ -81,46 +84,90 @@ def _finish(
         store_before(out, column, end, y)
 
 
+@inline
+def _wish_for_left(
+    call: ProductCall, wishes: Ints, count: int, place: tuple[int, int, int], share: tuple[int, int]
+) -> int:
+    """One of so many shares of a stretch of the left side, whose place is its first line, its lines and its start."""
+    (first, lines, start), (part, parts) = place, share
+    depth = min(stretch_of(call.right, call.number_format), call.right.depth - start)
+    (height, width), rows = (
+        (depth, lines) if call.across else (lines, depth),
+        stretch_from(call.left, call.across, first, start),
+    )
+    top = height * part // parts
+    return wish_for(wishes, count, rows_from(rows, top), height * (part + 1) // parts - top, width)
+
+
+@inline
+def _multiply(
+    call: ProductCall, room: Floats, left: Rows, place: tuple[int, int, int], panel: int, wished: int
+) -> None:
+    """An encoded stretch by one panel."""
+    (first, count, start), right, deepest = place, call.right, stretch_of(call.right, call.number_format)
+    number, steps = (
+        start // deepest * ceil_div(right.lines, PANEL) + panel,
+        steps_for(call.number_format, min(deepest, right.depth - start)),
+    )
+    weights, form = at(right.panels, number * right.steps * PANEL), ceil_div(right.lines - panel * PANEL, LANES)
+    pace = min(steps, ceil_div(wished, ceil_div(count, TILE_ROWS)))
+    for top in range(0, count, TILE_ROWS):
+        rows, done = min(TILE_ROWS, count - top), min(wished, top // TILE_ROWS * pace)
+        tile = TileCall(
+            rows,
+            WISHFUL if form >= PANEL_VECTORS else form,
+            at(left.data, top) if call.across else row_of(left, top),
+            4 * left.stride,
+            weights,
+            steps,
+            at(room, ZEROS),
+            0,
+            at(room, SUMS),
+            STEP_BYTES,
+            at(as_ints(at(room, WISHES)), done),
+            min(pace, wished - done),
+        )
+        call_address(call.tile, tile)
+        _finish(call, room, first, top, rows, panel * PANEL, at(right.scales, number * PANEL), start)
+
+
 @Kernel
 def product(call: ProductCall, worker: Ints) -> None:
+    """While one panel is multiplied, what the next will read and write is fetched, and some of the next stretch."""
     room, right, height = scratch(worker), call.right, _height(call, worker[TEAM_SIZE])
-    blocks, panels = ceil_div(call.lines, height), ceil_div(right.lines, PANEL)
+    blocks, panels, wishes = ceil_div(call.lines, height), ceil_div(right.lines, PANEL), as_ints(at(room, WISHES))
     groups, deepest = min(panels, ceil_div(worker[TEAM_SIZE], blocks)), stretch_of(right, call.number_format)
+    is_small, size = right.lines * right.depth <= CACHED_NUMBERS, right.steps * PANEL
     store(room, ZEROS, splat(0.0, PANEL))
     for task in claim(worker, blocks * groups):
         first, group = task // groups * height, task % groups
-        count = min(height, call.lines - first)
-        pace = min(CACHE_LINE, ceil_div(STEP_BYTES, ceil_div(count, TILE_ROWS)))
+        count, low, high = min(height, call.lines - first), panels * group // groups, panels * (group + 1) // groups
         sums = at(call.line_sums, first) if address_of(call.line_sums) and not group else as_floats(0)
         for index in range(0, count if address_of(sums) and not call.accumulates else 0, PANEL):
             store_before(sums, index, count, splat(0.0, PANEL))
         for stretch in range(ceil_div(right.depth, deepest)):
             start = stretch * deepest
-            depth = min(deepest, right.depth - start)
-            steps = steps_for(call.number_format, depth)
-            source, words = stretch_from(call.left, call.across, first, start), at(room, ENCODED)
-            left = encode_left(call.number_format, call.across, source, count, depth, words, at(room, SCALES), sums)
-            for panel in range(panels * group // groups, panels * (group + 1) // groups):
-                number, column = stretch * panels + panel, panel * PANEL
-                weights, form = at(right.panels, number * right.steps * PANEL), ceil_div(right.lines - column, LANES)
-                ahead = as_bytes(at(weights, right.steps * PANEL))  # together, a panel's tiles prefetch the next
-                for top in range(0, count, TILE_ROWS):
-                    rows = min(TILE_ROWS, count - top)
-                    prefetch_rows(rows_from(call.out, first + top), rows, column)
-                    prefetch_rows(rows_from(call.residual, first + top), rows, column)
-                    tile = TileCall(
-                        rows,
-                        min(form, PANEL // LANES),
-                        at(left.data, top) if call.across else row_of(left, top),
-                        4 * left.stride,
-                        weights,
-                        steps,
-                        at(room, ZEROS),
-                        0,
-                        at(room, SUMS),
-                        STEP_BYTES,
-                        at(ahead, top // TILE_ROWS * steps * pace),
-                        pace,
-                    )
-                    call_address(call.tile, tile)
-                    _finish(call, room, first, top, rows, column, at(right.scales, number * PANEL), start)
+            source, depth = stretch_from(call.left, call.across, first, start), min(deepest, right.depth - start)
+            left = encode_left(
+                call.number_format, call.across, source, count, depth, at(room, ENCODED), at(room, SCALES), sums
+            )
+            following = first, count, start + deepest
+            if start + deepest >= right.depth:
+                following = first + count, max(0, min(height, call.lines - first - count)), 0
+            for panel in range(low, high):
+                (top, lines, at_depth), upcoming = (
+                    ((first, count, start), panel + 1) if panel + 1 < high else (following, low)
+                )
+                weights = at(right.panels, (at_depth // deepest * panels + upcoming) * size)
+                wished = wish_for_run(wishes, 0, weights, 0 if is_small else size)
+                if not at_depth or count * (high - low) * PANEL > CACHED_NUMBERS:
+                    wished = wish_for(wishes, wished, _corner(call.out, top, upcoming), lines, PANEL)
+                if address_of(call.residual.data) and at_depth + deepest >= right.depth:
+                    wished = wish_for(wishes, wished, _corner(call.residual, top, upcoming), lines, PANEL)
+                wished = _wish_for_left(call, wishes, wished, following, (panel - low, high - low))
+                _multiply(call, room, left, (first, count, start), panel, wished)
+
+
+@inline
+def _corner(rows: Rows, row: int, panel: int) -> Rows:
+    return Rows(at(row_of(rows, row), panel * PANEL), rows.stride)
