@@ -14,7 +14,7 @@ from regard.kernels.cpu.formats import BYTE
 from regard.kernels.cpu.functions import ROUNDER
 from regard.kernels.cpu.kernel import Fixed, Floats, Ints, Kernel, inline
 from regard.kernels.cpu.machine import address_of, as_bytes, as_shorts, as_words, at
-from regard.kernels.cpu.rows import TASK_ROWS, Rows, row_of, rows_from, task_rows
+from regard.kernels.cpu.rows import TASK_ROWS, Rows, latest_rows, row_of, rows_from
 from regard.kernels.cpu.tasks import ceil_div, claim, scratch
 from regard.kernels.cpu.training.operands import SHORT, encode_along
 from regard.kernels.cpu.vector import (
@@ -34,7 +34,7 @@ from regard.kernels.cpu.vector import (
 TAIL_BYTES = 8
 # Weights go up to 2 ** WEIGHT_BITS, so that a block of them times values up to 1,023 sums within 32 bits.
 WEIGHT_BITS = 13.9
-RUN = 16  # heads that are rounded together
+RUN = LANES  # heads that are rounded together
 _EXPONENT, _INVERTING = 0x7F800000, 0x7F000000  # the bits of a power of two, taken from the second, are its inverse's
 
 # Places in the room that rounding takes, in floats.
@@ -54,8 +54,7 @@ def round_for_scores(x: Rows, count: int, size: int, number_bytes: int, zero: in
     Each stage goes over all of them, since one alone is a long chain of results that wait for each other.
     """
     if number_bytes != BYTE:
-        for row in range(count):
-            room[row] = encode_along(SHORT, row_of(x, row), size, row_of(out, row))
+        encode_along(SHORT, x, count, size, out, room)
         return
     turned = Rows(at(room, TURNED), ceil_div(size, WIDE) * WIDE)
     for row in range(count):
@@ -119,7 +118,7 @@ def remember_rounded(call: RoundCall, worker: Ints) -> None:
     size, width, room = call.head_size, call.number_bytes, scratch(worker)
     words = (ceil_div(size, WIDE) * WIDE * width + TAIL_BYTES) // 4
     for task in claim(worker, ceil_div(call.rows[0], TASK_ROWS)):
-        for row in task_rows(task, call.rows[0]):
+        for row in latest_rows(worker, task, call.rows[0]):
             slot = call.slots[row] if address_of(call.slots) else row
             for head in range(0, call.heads, RUN):
                 count, out = (

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from regard.kernels.cpu.kernel import Floats, inline
+from regard.kernels.cpu.kernel import Floats, Ints, inline
 from regard.kernels.cpu.machine import address_of, at, prefetch
+from regard.kernels.cpu.tasks import ceil_div, mirrored
 from regard.kernels.cpu.tiles import PANEL
 from regard.kernels.cpu.vector import LANES
 
@@ -38,3 +39,9 @@ def prefetch_rows(rows: Rows, count: int, column: int) -> None:
 @inline
 def task_rows(task: int, rows: int) -> range:
     return range(task * TASK_ROWS, min(rows, (task + 1) * TASK_ROWS))
+
+
+@inline
+def latest_rows(worker: Ints, task: int, rows: int) -> range:
+    """The same, for a kernel that follows a product: it begins with what that wrote last."""
+    return task_rows(mirrored(worker, task, ceil_div(rows, TASK_ROWS)), rows)

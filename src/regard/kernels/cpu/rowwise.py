@@ -9,7 +9,7 @@ from regard.kernels.cpu.access import load_before, store_before
 from regard.kernels.cpu.formats import FLOAT
 from regard.kernels.cpu.kernel import Bytes, Fixed, Floats, Ints, Kernel
 from regard.kernels.cpu.machine import address_of, as_bfloats, as_floats, at
-from regard.kernels.cpu.rows import SEGMENT_WORDS, TASK_ROWS, Rows, row_of, task_rows
+from regard.kernels.cpu.rows import SEGMENT_WORDS, TASK_ROWS, Rows, latest_rows, row_of, task_rows
 from regard.kernels.cpu.statistics import standardising
 from regard.kernels.cpu.tasks import ceil_div, claim
 from regard.kernels.cpu.vector import (
@@ -36,7 +36,7 @@ class NormCall(NamedTuple):
 def norm(call: NormCall, worker: Ints) -> None:
     width = call.width
     for task in claim(worker, ceil_div(call.rows[0], TASK_ROWS)):
-        for row in task_rows(task, call.rows[0]):
+        for row in latest_rows(worker, task, call.rows[0]):
             for group in range(call.groups):
                 first = group * width
                 x = at(row_of(call.x, row), first)
@@ -89,7 +89,7 @@ def rotate(call: RotateCall, worker: Ints) -> None:
     """Turns pair i of each head's channels by the angle of wave i."""
     half = call.head_size // 2
     for task in claim(worker, ceil_div(call.rows[0], TASK_ROWS)):
-        for row in task_rows(task, call.rows[0]):
+        for row in latest_rows(worker, task, call.rows[0]):
             sines = row_of(call.waves, row)
             for head in range(call.heads if call.interleaved else 0):
                 x, out = at(row_of(call.x, row), head * 2 * half), at(row_of(call.out, row), head * 2 * half)

@@ -73,6 +73,14 @@ def own_share(worker: Ints, tasks: int) -> tuple[int, int]:
 
 
 @inline
+def mirrored(worker: Ints, task: int, tasks: int) -> int:
+    """The task as far from the end of its share. Products go up the rows, so the last are still in the cache."""
+    owners = min(worker[TEAM_SIZE], tasks)
+    owner = task * owners // tasks
+    return ceil_div(tasks * owner, owners) + ceil_div(tasks * (owner + 1), owners) - 1 - task
+
+
+@inline
 def _claim(worker: Ints, tasks: int) -> int:
     """The next task of `range(tasks)` for this thread, or -1 once all of them are finished, by anyone."""
     board, base, threads = as_ints(worker[BOARD]), worker[BASE], worker[TEAM_SIZE]

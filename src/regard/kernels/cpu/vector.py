@@ -138,10 +138,11 @@ def _on_bits(builder: Any, x: Any, instruction: Any, constant: int) -> Any:
 
 def _pair(builder: Any, low: Any, high: Any, half: int) -> Any:
     """Words made of one half of each of two floats: 0 for their low halves, and 1 for their high ones."""
-    lanes = low.type.count
-    first, second = (builder.bitcast(x, ir.VectorType(I16, 2 * lanes)) for x in (low, high))
-    picks = [2 * lane + half + side * 2 * lanes for lane in range(lanes) for side in (0, 1)]
-    return builder.bitcast(shuffle(builder, first, second, picks), low.type)
+    words = words_like(low)
+    first, second = builder.bitcast(low, words), builder.bitcast(high, words)
+    first = builder.lshr(first, words(16)) if half else builder.and_(first, words(0xFFFF))
+    second = builder.and_(second, words(-0x10000)) if half else builder.shl(second, words(16))
+    return builder.bitcast(builder.or_(first, second), low.type)
 
 
 def _pair_bfloats(builder: Any, low: Any, high: Any) -> Any:

@@ -16,7 +16,7 @@ from torch import Tensor
 from regard.kernels import noise
 from regard.kernels.cpu import attention, rowwise
 from regard.kernels.cpu.dropout import NO_DROP, Drop
-from regard.kernels.cpu.functions import ACTIVATIONS, IDENTITY, RELU
+from regard.kernels.cpu.functions import ACTIVATIONS, IDENTITY
 from regard.kernels.cpu.rows import Rows
 from regard.kernels.cpu.tiles import tile_address
 from regard.kernels.cpu.training import operands
@@ -144,8 +144,10 @@ class TrainingBackend:
 
         def backward(given: Tensor, x: Tensor | None, weight: Tensor, out: Tensor | None) -> Gradients:
             gradient, x_gradient, weight_gradient = given, None, None
-            if rectifies or dropout:
-                gradient = self._activation_gradient(given, out, RELU if rectifies else IDENTITY, False, drop)
+            if out is not None:
+                gradient = launcher.gated(given, out, drop.gain)
+            elif dropout:
+                gradient = self._activation_gradient(given, None, IDENTITY, False, drop)
             sums = launcher.empty(weight) if shifts else None
             if x is not None:
                 weight_gradient = launcher.multiply(gradient.T, launcher.pack(x.T), scale=scale, line_sums=sums)

@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from regard.kernels.cpu.dropout import NO_DROP, Drop
+from regard.kernels.cpu.functions import RELU
 from regard.kernels.cpu.isa import InstructionSet
 from regard.kernels.cpu.kernel import Kernel
 from regard.kernels.cpu.rows import Rows
 from regard.kernels.cpu.team import Launch, Program
 from regard.kernels.cpu.tiles import tile_address
 from regard.kernels.cpu.training import operands
+from regard.kernels.cpu.training.activation import ActivationCall, activation_backward
 from regard.kernels.cpu.training.operands import PackCall, Packed, pack_operand
 from regard.kernels.cpu.training.product import NO_ROWS, ProductCall, product
 from regard.ops.tape import Streamed, Tape
@@ -90,6 +92,13 @@ class Launcher(Tape):
     def run(self) -> None:
         program, _kept = self.program()
         program.run()
+
+    def gated(self, gradient: Tensor, out: Tensor, gain: float) -> Tensor:
+        """The gradient of what went through a ReLU and dropout. Their result is zero just where the slope is."""
+        result = self.empty(gradient, gradient.shape[1])
+        parts = rows_of(out), RELU, False, NO_DROP, rows_of(gradient), rows_of(result), gain
+        self.add(activation_backward, ActivationCall(self.rows(gradient), gradient.shape[1], *parts))
+        return result
 
     def pack(self, matrix: Tensor, room: Tensor | None = None) -> Packed:
         """A matrix `[lines, depth]`, or the transpose of one, as the right side of products."""

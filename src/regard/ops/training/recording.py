@@ -136,14 +136,26 @@ class RecordingLauncher(Launcher):
         is_buffer = isinstance(item, Tensor) and item.untyped_storage().data_ptr() in self._buffers.blocks
         return item.data_ptr() if is_buffer else item
 
+    def _amended(self, written: Tensor, **fields: Any) -> bool:
+        """Has the last kernel do some more work on its result as it goes, if it wrote this and is free to."""
+        kernel, call = self._recorded[-1]
+        if self.calls or not fields.keys() <= set(call._fields) or written.dim() != 2:
+            return False
+        is_busy = any(getattr(call, name, NO_ROWS) != NO_ROWS for name in ("residual", "gate"))
+        if is_busy or getattr(call, "accumulates", False) or call.out != self._letting_go(rows_of(written)):
+            return False
+        self._recorded[-1] = kernel, self._letting_go(call._replace(**fields))
+        return True
+
+    def gated(self, gradient: Tensor, out: Tensor, gain: float) -> Tensor:
+        is_done = self._amended(gradient, gate=rows_of(out), share=gain)
+        return gradient if is_done else super().gated(gradient, out, gain)
+
     def sum_of(self, earlier: Tensor, later: Tensor) -> Tensor:
-        """Of two gradients. The kernel that has just written one can most often add the other as it goes."""
+        """Of two gradients."""
         if not (earlier.is_contiguous() and later.is_contiguous() and earlier.shape == later.shape):
             raise Unrecordable
-        kernel, call = self._recorded[-1]
-        is_free = getattr(call, "residual", None) == NO_ROWS and not getattr(call, "accumulates", False)
-        if is_free and later.dim() == 2 and call.out == self._letting_go(rows_of(later)):
-            self._recorded[-1] = kernel, call._replace(residual=self._letting_go(rows_of(earlier)))
+        if self._amended(later, residual=rows_of(earlier)):
             return later
         out, rows, width = self.empty(later, *later.shape[1:]), self.rows(later), later.stride(0)
         parts = rows_of(earlier), IDENTITY, False, NO_DROP, rows_of(later), rows_of(out)

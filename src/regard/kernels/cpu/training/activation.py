@@ -7,7 +7,7 @@ from regard.kernels.cpu.dropout import Drop, dropped, seed_of
 from regard.kernels.cpu.functions import IDENTITY, activate, slope
 from regard.kernels.cpu.kernel import Ints, Kernel
 from regard.kernels.cpu.machine import address_of, at
-from regard.kernels.cpu.rows import TASK_ROWS, Rows, row_of, task_rows
+from regard.kernels.cpu.rows import TASK_ROWS, Rows, latest_rows, row_of
 from regard.kernels.cpu.tasks import ceil_div, claim
 from regard.kernels.cpu.vector import WIDE
 
@@ -21,13 +21,14 @@ class ActivationCall(NamedTuple):
     drop: Drop
     other: Rows  # forward, the residual, which may be null; backward, the result's gradient
     out: Rows
+    gain: float = 1.0  # backward, of a gradient that the activation passes
 
 
 @Kernel
 def activation_forward(call: ActivationCall, worker: Ints) -> None:
     width = call.width
     for task in claim(worker, ceil_div(call.rows, TASK_ROWS)):
-        for row in task_rows(task, call.rows):
+        for row in latest_rows(worker, task, call.rows):
             x, seed = row_of(call.x, row), seed_of(call.drop, row, 0)
             for index in range(0, width, WIDE):
                 y = activate(load_before(x, index, width, WIDE), call.activation)
@@ -44,7 +45,7 @@ def activation_backward(call: ActivationCall, worker: Ints) -> None:
     """For dropout alone, x may be null."""
     width = call.width
     for task in claim(worker, ceil_div(call.rows, TASK_ROWS)):
-        for row in task_rows(task, call.rows):
+        for row in latest_rows(worker, task, call.rows):
             x, out, seed = row_of(call.x, row), row_of(call.out, row), seed_of(call.drop, row, 0)
             for index in range(0, width, WIDE):
                 gradient = dropped(call.drop, seed, index, load_before(row_of(call.other, row), index, width, WIDE))
@@ -53,5 +54,5 @@ def activation_backward(call: ActivationCall, worker: Ints) -> None:
                     if call.gated:
                         store_before(at(out, width), index, width, gradient * activate(gate, call.activation))
                         gradient *= load_before(at(x, width), index, width, WIDE)
-                    gradient *= slope(gate, call.activation)
+                    gradient *= slope(gate, call.activation) * call.gain
                 store_before(out, index, width, gradient)

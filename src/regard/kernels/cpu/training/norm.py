@@ -10,7 +10,7 @@ from regard.kernels.cpu.machine import address_of, at
 from regard.kernels.cpu.rows import Rows, row_of
 from regard.kernels.cpu.rowwise import NormCall
 from regard.kernels.cpu.statistics import standardising
-from regard.kernels.cpu.tasks import ceil_div, claim
+from regard.kernels.cpu.tasks import ceil_div, claim, mirrored
 from regard.kernels.cpu.vector import WIDE, fma, splat, sum_lanes
 
 SUMMED_ROWS = 64  # whose parameter gradients one task adds up, so that the thread count changes no sum
@@ -30,7 +30,8 @@ class NormGradientCall(NamedTuple):
 def norm_backward(call: NormGradientCall, worker: Ints) -> None:
     norm = call.forward
     rows, width, tasks = norm.rows[0], norm.width, ceil_div(norm.rows[0], SUMMED_ROWS)
-    for task in claim(worker, tasks):
+    for claimed in claim(worker, tasks):
+        task = mirrored(worker, claimed, tasks)
         gains, biases = at(call.partials, 2 * task * width), at(call.partials, (2 * task + 1) * width)
         for index in range(0, 2 * width, WIDE):
             store_before(gains, index, 2 * width, splat(0.0, WIDE))

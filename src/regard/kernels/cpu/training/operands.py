@@ -10,8 +10,6 @@ overflow 32 bits, and a typical number keeps eleven bits where bfloat16 keeps ei
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from regard.kernels.cpu.access import load, load_before, store, store_before, transpose
 from regard.kernels.cpu.functions import ROUNDER
 from regard.kernels.cpu.kernel import Fixed, Floats, Ints, Kernel, inline
@@ -23,9 +21,11 @@ from regard.kernels.cpu.vector import (
     LANES,
     WIDE,
     Vector,
+    first_half,
     fma,
     pair_bfloats,
     pair_shorts,
+    second_half,
     splat,
     square_root,
     sum_lanes,
@@ -88,21 +88,27 @@ def _word(number_format: int, low: Vector, high: Vector, inverse: Vector) -> Vec
 
 
 @inline
-def encode_along(number_format: int, line: Floats, depth: int, out: Floats) -> float:
-    """Writes a stretch of one line as words. Returns its scale."""
-    scale = np.float32(1)
-    if number_format == SHORT:
+def encode_along(number_format: int, lines: Rows, count: int, depth: int, out: Rows, scales: Floats) -> None:
+    """Writes a stretch of up to sixteen lines as words, and sixteen scales."""
+    for line in range(count if number_format == SHORT else 0):
         squares = splat(LEAST_SQUARES, WIDE)
         for index in range(0, depth, WIDE):
-            x = load_before(line, index, depth, WIDE)
+            x = load_before(row_of(lines, line), index, depth, WIDE)
             squares = fma(x, x, squares)
-        scale = np.sqrt(sum_lanes(squares)) * np.float32(1 / LENGTH)
-    inverse = np.float32(1) / scale
-    for step in range(0, steps_for(number_format, depth), LANES):
-        index = step if number_format == FLOAT else 2 * step
-        low, high = load_before(line, index, depth, LANES), load_before(line, index + LANES, depth, LANES)
-        store(out, step, _word(number_format, low, high, inverse))
-    return scale  # type: ignore[return-value]
+        scales[line] = sum_lanes(squares)
+    sizes = splat(1.0, LANES)
+    if number_format == SHORT:
+        sizes = square_root(load_before(scales, 0, count, LANES) + LEAST_SQUARES) * (1 / LENGTH)
+        store(scales, 0, 1.0 / sizes)
+    for line in range(count):
+        source, words, inverse = row_of(lines, line), row_of(out, line), scales[line]
+        for index in range(0, depth, LANES if number_format == FLOAT else WIDE):
+            if number_format == FLOAT:
+                store(words, index, load_before(source, index, depth, LANES))
+            else:
+                x = load_before(source, index, depth, WIDE)
+                store(words, index >> 1, _word(number_format, first_half(x), second_half(x), inverse))
+    store(scales, 0, sizes)
 
 
 @inline
@@ -148,8 +154,9 @@ def encode_left(
             encode_across(number_format, rows, depth, lines - top, strip, at(scales, top), totals, 0)
         return out
     out = Rows(words, steps_for(number_format, depth) + LANES)
-    for line in range(lines):
-        scales[line] = encode_along(number_format, row_of(left, line), depth, row_of(out, line))
+    for top in range(0, lines, LANES):
+        count = min(LANES, lines - top)
+        encode_along(number_format, rows_from(left, top), count, depth, rows_from(out, top), at(scales, top))
     return out
 
 
@@ -165,8 +172,7 @@ def pack_panel(
     store(scales, 0, splat(1.0, PANEL))
     for top in range(0, lines, LANES):
         count = min(LANES, lines - top)
-        for line in range(count):
-            scales[top + line] = encode_along(number_format, row_of(source, top + line), depth, row_of(staged, line))
+        encode_along(number_format, rows_from(source, top), count, depth, staged, at(scales, top))
         for line in range(LANES):  # the last is repeated to fill a square, and its sums are never stored
             offsets[line] = address_of(row_of(staged, min(line, count - 1)))
         for step in range(0, steps_for(number_format, depth), LANES):

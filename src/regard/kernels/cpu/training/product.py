@@ -15,12 +15,13 @@ from regard.kernels.cpu.rows import Rows, row_of, rows_from
 from regard.kernels.cpu.tasks import TEAM_SIZE, ceil_div, claim, scratch
 from regard.kernels.cpu.tiles import PANEL, PANEL_VECTORS, STEP_BYTES, TILE_ROWS, WISHFUL, TileCall
 from regard.kernels.cpu.training.operands import SHORT, Packed, encode_left, steps_for, stretch_from, stretch_of
-from regard.kernels.cpu.vector import LANES, fma, from_integer_bits, maximum, splat
+from regard.kernels.cpu.vector import LANES, fma, from_integer_bits, maximum, splat, where_at_least
 from regard.kernels.cpu.wishes import WISH_FLOATS, wish_for, wish_for_run
 
 BLOCK_ALONG = 16 * TILE_ROWS
 BLOCK_ACROSS = 3 * PANEL  # a whole number of both tiles and panels
 CACHED_NUMBERS = 1 << 16  # of an operand that can be counted on to stay in the level-2 cache
+LEAST_FLOAT = 2.0**-126
 NO_ROWS = Rows(None, 0)
 
 # Places in a thread's scratch, in floats.
@@ -47,6 +48,9 @@ class ProductCall(NamedTuple):
     residual: Rows = NO_ROWS
     share: float = 1.0
     line_sums: Floats = None  # if `across`: the sum of each of the left side's lines, as a bias's gradient
+    gate: Rows = (
+        NO_ROWS  # in place of a residual: the result is `share` times as much where this is above zero, else zero
+    )
 
 
 @inline
@@ -64,24 +68,27 @@ def _finish(
     call: ProductCall, room: Floats, first: int, top: int, rows: int, column: int, scales: Floats, start: int
 ) -> None:
     """Adds a tile's sums to those of the earlier stretches, and after the last stretch does the rest."""
-    end, last = call.right.lines, start + stretch_of(call.right, call.number_format) >= call.right.depth
-    for row in range(first + top, first + top + rows):
-        out, y = row_of(call.out, row), load(room, SUMS + (row - first - top) * PANEL, PANEL)
-        if call.number_format == SHORT:
-            y = from_integer_bits(y) * load(scales, 0, PANEL)
-        y *= room[SCALES + row - first] * call.scale
-        if start or call.accumulates:
-            y += load_before(out, column, end, PANEL)
-        if last:
-            if address_of(call.bias):
-                y += load_before(call.bias, column, end, PANEL)
-            if call.floor > -math.inf:
-                y = maximum(call.floor, y)
-            if call.drop.threshold:
-                y = dropped(call.drop, seed_of(call.drop, row, 0), column, y)
+    end, last = call.right.lines - column, start + stretch_of(call.right, call.number_format) >= call.right.depth
+    factors, bias = splat(call.scale, PANEL), splat(0.0, PANEL)
+    if call.number_format == SHORT:
+        factors *= load(scales, 0, PANEL)
+    if last and address_of(call.bias):
+        bias = load_before(at(call.bias, column), 0, end, PANEL)
+    out, adds = _corner(call.out, first + top, column), start > 0 or call.accumulates != 0
+    other = _corner(call.residual if address_of(call.residual.data) else call.gate, first + top, column)
+    is_plain = not (last and (call.floor > -math.inf or call.drop.threshold > 0 or other.stride > 0))
+    for row in range(rows):
+        y = load(room, SUMS + row * PANEL, PANEL)
+        y = fma((from_integer_bits(y) if call.number_format == SHORT else y) * factors, room[SCALES + top + row], bias)
+        if adds:
+            y += load_before(row_of(out, row), 0, end, PANEL)
+        if not is_plain:
+            y = dropped(call.drop, seed_of(call.drop, first + top + row, 0), column, maximum(call.floor, y))
             if address_of(call.residual.data):
-                y = fma(load_before(row_of(call.residual, row), column, end, PANEL), call.share, y)
-        store_before(out, column, end, y)
+                y = fma(load_before(row_of(other, row), 0, end, PANEL), call.share, y)
+            elif address_of(call.gate.data):
+                y = where_at_least(load_before(row_of(other, row), 0, end, PANEL), LEAST_FLOAT, y * call.share)
+        store_before(row_of(out, row), 0, end, y)
 
 
 @inline
@@ -138,6 +145,7 @@ def product(call: ProductCall, worker: Ints) -> None:
     blocks, panels, wishes = ceil_div(call.lines, height), ceil_div(right.lines, PANEL), as_ints(at(room, WISHES))
     groups, deepest = min(panels, ceil_div(worker[TEAM_SIZE], blocks)), stretch_of(right, call.number_format)
     is_small, size = right.lines * right.depth <= CACHED_NUMBERS, right.steps * PANEL
+    other = call.residual if address_of(call.residual.data) else call.gate
     store(room, ZEROS, splat(0.0, PANEL))
     for task in claim(worker, blocks * groups):
         first, group = task // groups * height, task % groups
@@ -161,13 +169,13 @@ def product(call: ProductCall, worker: Ints) -> None:
                 weights = at(right.panels, (at_depth // deepest * panels + upcoming) * size)
                 wished = wish_for_run(wishes, 0, weights, 0 if is_small else size)
                 if not at_depth or count * (high - low) * PANEL > CACHED_NUMBERS:
-                    wished = wish_for(wishes, wished, _corner(call.out, top, upcoming), lines, PANEL)
-                if address_of(call.residual.data) and at_depth + deepest >= right.depth:
-                    wished = wish_for(wishes, wished, _corner(call.residual, top, upcoming), lines, PANEL)
+                    wished = wish_for(wishes, wished, _corner(call.out, top, upcoming * PANEL), lines, PANEL)
+                if address_of(other.data) and at_depth + deepest >= right.depth:
+                    wished = wish_for(wishes, wished, _corner(other, top, upcoming * PANEL), lines, PANEL)
                 wished = _wish_for_left(call, wishes, wished, following, (panel - low, high - low))
                 _multiply(call, room, left, (first, count, start), panel, wished)
 
 
 @inline
-def _corner(rows: Rows, row: int, panel: int) -> Rows:
-    return Rows(at(row_of(rows, row), panel * PANEL), rows.stride)
+def _corner(rows: Rows, row: int, column: int) -> Rows:
+    return Rows(at(row_of(rows, row), column), rows.stride)
