@@ -1,6 +1,7 @@
 """`regard chat`."""
 
 import contextlib
+import io
 import itertools
 import sys
 from collections.abc import Iterator
@@ -63,6 +64,8 @@ def chat(
 
 def _turns() -> Iterator[str]:
     if not sys.stdin.isatty():  # a file's encoding can be told, but a program at a pipe waits for each reply
+        if isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(errors="surrogateescape")  # so that a broken character is refused by name
         yield from (
             line.rstrip("\r\n") for line in (read_lines(None) if sys.stdin.seekable() else sys.stdin) if line.strip()
         )
