@@ -5,6 +5,7 @@ import itertools
 from dataclasses import replace
 
 import pytest
+import serving
 from training_data import DECODER, pairs, parallel
 
 import regard
@@ -87,3 +88,16 @@ def test_a_model_that_no_memory_holds(tmp_path):
     huge = replace(DECODER, vocabulary=2**24, width=2**20)
     with pytest.raises(RegardError, match="GB of memory"):
         regard.train("lm", data=parallel(tmp_path)["source"], spec=huge, out=tmp_path / "run")
+    with pytest.raises(RegardError, match="GB of memory"):
+        regard.build(huge)
+
+
+@pytest.mark.parametrize("task", ["generate", "stream", "chat", "score", "inspect"])
+def test_a_huge_prompt(saved, nothing_long_is_tokenised, task):
+    with pytest.raises(RegardError, match=r"4,000,0.. characters, and this model takes at most 512 tokens"):
+        getattr(regard.load(saved("llama")[1]), task)("one " * 10**6)
+
+
+def test_a_huge_passage_with_required_phrases(saved):
+    with pytest.raises(RegardError, match="Line 2 is over the limit of 8,192"):
+        regard.load(serving.translator(saved)).translate("1\n" + "one " * 10**5, target="de", require="a")

@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Annotated, Any, Unpack
 
 import pydantic
@@ -14,6 +13,8 @@ from regard import nn
 from regard.checkpoints import native
 from regard.checkpoints.export import export
 from regard.checkpoints.load import Checkpoint, read_checkpoint
+from regard.checkpoints.memory import check_memory
+from regard.data.files import checked_path
 from regard.data.tokenizer import Tokenizer
 from regard.engine.engine import Engine
 from regard.errors import RegardError
@@ -136,11 +137,11 @@ class Model(Tasks):
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes a folder that `regard.load` opens, with the weights unrounded whatever the precision in use."""
         tokenizer = self.tokenizer.definition if self.tokenizer else None
-        native.write(Path(folder), self.spec, self.usage, self._checkpoint.tensors(), tokenizer)
+        native.write(checked_path(folder, "folder"), self.spec, self.usage, self._checkpoint.tensors(), tokenizer)
 
     def export(self, folder: str | os.PathLike[str]) -> str:
         """Writes a new folder that transformers loads, and returns the name of the class that does."""
-        return export(self._checkpoint, folder)
+        return export(self._checkpoint, checked_path(folder, "folder"))
 
 
 def load(
@@ -158,6 +159,7 @@ def load(
     _check_settings(precision, device, threads)  # before anything is downloaded
     if not isinstance(name, str | os.PathLike) or name == "":
         raise RegardError(f"A model is named by a hub name or a folder, not by {name!r}.")
+    checked_path(name, "The model")
     return Model(read_checkpoint(name), precision, device, threads, prefix_cache)
 
 
@@ -166,6 +168,7 @@ def build(
 ) -> Model:
     """An untrained model, from a spec or the name of a preset. It has no tokenizer, so it takes token ids."""
     spec = preset(spec) if isinstance(spec, str) else checked(spec, Spec, "spec")
+    check_memory(spec)
     return Model(Checkpoint(nn.Transformer(spec).eval()), precision, device, threads)
 
 

@@ -73,6 +73,14 @@ def read_json(path: Path) -> Any:
         raise RegardError(f"{path} cannot be read as JSON ({error}). Restore it or download it again.") from None
 
 
+def read_template(path: Path) -> str:
+    """Without the byte-order mark that an editor may add, which would become part of every prompt."""
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise RegardError(f"{path} cannot be read as UTF-8 ({error}). Save it as that, or restore it.") from None
+
+
 class Config:
     """A JSON object from a checkpoint. Real configs omit their defaults, so a family or a look-up brings them."""
 

@@ -9,6 +9,7 @@ from regard.checkpoints.family import Settings
 from regard.checkpoints.folder import Config
 from regard.errors import RegardError
 from regard.spec import Attention, FeedForward, Layer, Learned, Patches, Spec, Stack, Window
+from regard.spec.model import MAX_LAYERS
 from regard.spec.part import Count
 
 ACTIVATIONS = {
@@ -17,7 +18,7 @@ ACTIVATIONS = {
     "quick_gelu": "gelu_sigmoid",
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
 }
-Depth = Annotated[int, Field(ge=1, le=4096)]
+Depth = Annotated[int, Field(ge=1, le=MAX_LAYERS)]
 
 
 def head_size(width: int, heads: int) -> int:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from regard.checkpoints.folder import Config, read_json
+from regard.checkpoints.folder import Config, read_json, read_template
 from regard.errors import RegardError
 from regard.spec import Decoding, Pooling, Spec, Task, Usage
 from regard.spec.part import Count, Index, checked
@@ -144,7 +144,7 @@ def _pooling_mode(path: Path) -> Any:
 
 def _chat_template(folder: Path, tokenizer: Config) -> str | None:
     if (folder / "chat_template.jinja").exists():
-        return (folder / "chat_template.jinja").read_text("utf-8")
+        return read_template(folder / "chat_template.jinja")
     template = tokenizer.get("chat_template", str | list[dict[str, str]])
     if isinstance(template, list):
         return next((entry.get("template") for entry in template if entry.get("name") == "default"), None)

@@ -12,7 +12,7 @@ from regard.cli.inputs import Refusals
 from regard.cli.loading import import_model, load
 from regard.cli.terminal import as_json, show, track
 from regard.data import labelled
-from regard.data.files import open_text, read_parallel
+from regard.data.files import read_parallel, read_whole
 from regard.data.pairs import read_pairs
 
 if TYPE_CHECKING:
@@ -77,15 +77,15 @@ def perplexity(
     import_model()
     from regard.tasks.evaluate import evaluate_perplexity
 
-    with open_text(data, encoding) as file:
-        text = file.read()
+    text = read_whole(data, encoding)
     _report(lambda run: evaluate_perplexity(run, text, window, track), model, precision, compare, device, threads, json)
 
 
 @app.command()
 def similarity(
     model: arguments.ModelName,
-    data: Annotated[Path, Option(help="A CSV or TSV file of two texts and a score on each row.")],
+    data: Annotated[Path, Option(help="A table or JSON Lines of two texts and a score on each row.")],
+    columns: Columns = None,
     encoding: arguments.Encoding = None,
     compare: Compare = None,
     precision: Precision = None,
@@ -97,7 +97,7 @@ def similarity(
     import_model()
     from regard.tasks.evaluate import evaluate_similarity
 
-    pairs = read_pairs(data, encoding)
+    pairs = read_pairs(data, encoding, columns)
     _report(lambda run: evaluate_similarity(run, pairs, track), model, precision, compare, device, threads, json)
 
 

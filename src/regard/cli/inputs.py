@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from regard.cli.arguments import input_path
 from regard.cli.terminal import as_json, line_count, note
-from regard.data.files import open_text, read_lines
+from regard.data.files import read_lines, read_whole
 from regard.data.folders import images_in, is_image_name
 from regard.errors import RegardError
 
@@ -42,10 +42,7 @@ def lines_or_images(runtime: "Runtime", files: list[Path] | None, encoding: str 
 
 def given_or_read(text: str | None, encoding: str | None) -> str:
     """An argument, or else all of standard input but its last line end."""
-    if text is not None:
-        return text
-    with open_text(None, encoding) as file:
-        return file.read().removesuffix("\n")
+    return read_whole(None, encoding).removesuffix("\n") if text is None else text
 
 
 class Refusals:

@@ -8,7 +8,7 @@ from typer import Option
 from regard.cli import arguments
 from regard.cli.loading import load
 from regard.cli.terminal import as_json, line_count, note, track
-from regard.data.files import open_text, read_lines
+from regard.data.files import read_lines, read_whole
 
 
 def summarize(
@@ -30,8 +30,7 @@ def summarize(
     if lines:
         texts, total = read_lines(file, encoding), line_count(file, encoding)
     else:
-        with open_text(file, encoding) as whole:
-            texts, total = iter([whole.read()]), 1
+        texts, total = iter([read_whole(file, encoding)]), 1
     summaries, unfinished = loaded.summarize(texts, beams=beams, max_tokens=max_tokens, min_tokens=min_tokens), 0
     for summary in track(summaries, total):
         parts = [part._asdict() for part in summary.parts]

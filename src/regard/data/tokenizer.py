@@ -11,8 +11,7 @@ from typing import Any, Protocol
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from regard.data.words import LETTER
-from regard.data.words import check_text as check_text
+from regard.data.words import LETTER, check_text
 from regard.errors import RegardError
 
 # What transformers removes the spaces from, for the checkpoints that ask it to.

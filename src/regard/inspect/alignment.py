@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from regard.data.tokenizer import check_text
+from regard.data.words import check_text
 from regard.errors import RegardError
 from regard.inspect.examples import Languages, Reader
 from regard.inspect.probe import Changes, Probe
@@ -41,7 +41,10 @@ class Alignment:
 def align(probe: Probe, text: str, translation: str | None, languages: Languages) -> Alignment:
     """A model that names no languages, such as one of your own, is given the text as it stands."""
     _require_cross(probe.sites.kinds)
-    reader = Reader(probe.runtime, languages if any(languages) or "translate" in probe.runtime.abilities else None)
+    reader = Reader(
+        probe.runtime,
+        languages if any(code is not None for code in languages) or "translate" in probe.runtime.abilities else None,
+    )
     subject = reader.subject(check_text(text), None if translation is None else check_text(translation))
     return from_report(inspect(probe, subject, Changes(), diagnose=False), len(reader.prefix))
 

@@ -60,6 +60,7 @@ class Reader:
             return self._signal_subject(text)
         given = self._spelt(self._runtime, self._prefixed(text), framed=True, control=True)
         self._check_given(given.ids)
+        _check_size(len(given.ids))
         if target is not None:
             self._check_takes_targets(self._asked_to_write)
             written = self._spelt(self._writer, target, self._has_source, False, () if self._has_source else given.ids)
@@ -67,7 +68,7 @@ class Reader:
             (tokens,) = self._write([given.ids]) if self._has_source or self._asked_to_write else [[]]
             written = from_ids(self._runtime.optional_tokenizer, tokens, () if self._has_source else given.ids)
         example = self._example(given.ids, written.ids)
-        _check_size(max(len(example.tokens), len(given.ids)))
+        _check_size(len(example.tokens))
         if self._has_source:
             start = from_ids(self._runtime.optional_tokenizer, [self._start])
             return Subject(example, (start + written)[: len(example.tokens)], given, written, written.text)
@@ -149,7 +150,7 @@ class Reader:
     def _spelt(self, side: Runtime, text: Prompt, framed: bool, control: bool, after: Sequence[int] = ()) -> Spelt:
         if not isinstance(text, str):
             return from_ids(self._runtime.optional_tokenizer, self._runtime.ids(text), after)
-        spelt = from_text(side.tokenizer, text, framed, control)
+        spelt = from_text(side.tokenizer, side.plausible(text), framed, control)
         self._runtime.ids(spelt.ids)
         return spelt
 

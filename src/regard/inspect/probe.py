@@ -156,6 +156,11 @@ def hidden_states(module: nn.Transformer, examples: Sequence[Example], layout: L
     return hidden
 
 
+def listed(given: Any) -> list[Any]:
+    """One name or patch needs no list around it."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str | Head | Activation) else [given]
+
+
 class Probe:
     def __init__(self, runtime: Runtime, item: object = "") -> None:
         """Of a model with two towers, it watches the one that reads such an `item`."""
@@ -166,11 +171,11 @@ class Probe:
         self.sites = Sites(self.module)
 
     def changes(self, off: Iterable[HeadName] = (), patches: Iterable[Activation] = ()) -> Changes:
-        """A user's changes, checked against this model. One needs no list around it."""
-        patches = [patches] if isinstance(patches, Activation) else list(patches)
+        """A user's changes, checked against this model."""
+        patches = listed(patches)
         if not all(isinstance(patch, Activation) for patch in patches):
             raise RegardError("A patch is what `report.activation(site)` gives, perhaps with its values changed.")
-        heads = [self.sites.head(name) for name in ([off] if isinstance(off, str | Head) else off)]
+        heads = [self.sites.head(name) for name in listed(off)]
         return Changes(heads, [replace(patch, site=self.sites.site(patch.site)) for patch in patches])
 
     def without(self, heads: Collection[Head]) -> Runtime:

@@ -19,7 +19,7 @@ from regard.inspect.diagnosis import Diagnosis, Examination, model_facts
 from regard.inspect.examples import Subject
 from regard.inspect.findings import Finding, Head, Kind
 from regard.inspect.page import Page, render, write
-from regard.inspect.probe import Activation, Changes, Probe, Trace, rows_at
+from regard.inspect.probe import Activation, Changes, Probe, Trace, listed, rows_at
 from regard.inspect.sites import HeadName, Sites, no_matrix
 from regard.inspect.tokens import Spelt, Token, label_of
 from regard.ops import Prediction
@@ -219,7 +219,7 @@ def inspect(
 ) -> Report:
     """A report stays true when the model is trained further: it keeps nothing that training would change."""
     example, examination, diagnosis = subject.example, Examination(probe, changes, rank), None
-    trace = probe.run([example], changes, [*examination.watched, *map(probe.sites.path, keep)])
+    trace = probe.run([example], changes, [*examination.watched, *map(probe.sites.path, listed(keep))])
     lengths = [len(tokens) for tokens in (example.source, example.tokens) if tokens]
     facts = model_facts(probe, name, changes) | {"tokens": " → ".join(f"{length:,}" for length in lengths)}
     if diagnose or rank:

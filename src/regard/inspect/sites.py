@@ -77,8 +77,8 @@ class Sites:
         return self.path(str(name)) if is_path else self.head(name)
 
     def path(self, name: str) -> str:
-        if name not in self.paths:
-            raise RegardError(f"There is no module {name!r}. {_hint(name, self.paths)}{self._block_ranges()}.")
+        if not isinstance(name, str) or name not in self.paths:
+            raise RegardError(f"There is no module {name!r}. {_hint(str(name), self.paths)}{self._block_ranges()}.")
         return name
 
     def _block_ranges(self) -> str:

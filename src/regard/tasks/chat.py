@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import jinja2.sandbox
 
-from regard.data.tokenizer import check_text
+from regard.data.words import check_text
 from regard.errors import RegardError
 from regard.tasks.runtime import Runtime
 
@@ -49,6 +49,7 @@ def chat_prompt(runtime: Runtime, messages: Messages | str, invites_reply: bool 
         )
     except (jinja2.TemplateError, TypeError, OverflowError) as error:
         raise RegardError(f"The model's chat template cannot render these messages: {error}") from None
+    runtime.plausible(text)
     if not spelt:
         return next(runtime.tokenise([text], framed=False, control=True))
     tokens = []

@@ -9,8 +9,9 @@ import numpy as np
 import scipy  # which imports `special` only once it is used
 
 from regard.data.batches import batches
-from regard.data.tokenizer import check_text
+from regard.data.words import check_text
 from regard.errors import RegardError
+from regard.spec.part import checked
 from regard.tasks.embed import embed, embed_each, unit
 from regard.tasks.runtime import Runtime
 from regard.tasks.windows import Reader, Vectors, Window, averaged
@@ -40,6 +41,7 @@ class Choices(NamedTuple):
 
     @classmethod
     def of(cls, labels: Iterable[str] | None, template: str | None, multiple: bool) -> "Choices | None":
+        checked(multiple, bool, "multiple")
         if labels is None:
             if template is not None or multiple:
                 raise RegardError("`template` and `multiple` are for labels of your own. Give `labels` too.")

@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import Field
 
 from regard.data.batches import batches
-from regard.data.tokenizer import check_text
+from regard.data.words import check_text
 from regard.errors import RegardError
 from regard.spec.part import checked
 from regard.tasks.classify import Label
@@ -30,7 +30,7 @@ def fill_mask(runtime: Runtime, texts: Iterable[str], top: int = 5) -> Iterator[
     controls = {token: text for text, token in tokenizer.control_tokens.items()}
 
     def tokens_of(text: str) -> list[int]:
-        *parts, last = _GAP.split(check_text(text))
+        *parts, last = _GAP.split(runtime.plausible(check_text(text)))
         if not parts:
             raise RegardError(f"There is no gap to fill in {text[:60]!r}. Mark one with {' or '.join(MASKS)}.")
         parts = [*(part.rstrip(" ") for part in parts), last]  # the token for a gap brings its own space

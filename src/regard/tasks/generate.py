@@ -41,7 +41,14 @@ class Generation:
         runtime.require(ability)
         runtime = sides(runtime)[1]  # phrases to ban or require are spelt as the model writes them
         self._runtime, self._tokenizer = runtime, runtime.optional_tokenizer
-        for tokens in (*decoding.banned_tokens, runtime.usage.end_tokens):
+        last = () if decoding.last_token is None else (decoding.last_token,)
+        for tokens in (
+            *decoding.banned_tokens,
+            *decoding.opening,
+            decoding.banned_first,
+            last,
+            runtime.usage.end_tokens,
+        ):
             runtime.ids(tokens)
         if decoding.ban:
             decoding = replace(decoding, banned_tokens=decoding.banned_tokens + self._spellings(decoding.ban))
@@ -193,4 +200,5 @@ def _before_stop(text: str, stops: Sequence[str]) -> str:
 
 def generate(runtime: Runtime, prompts: Iterable[Prompt], decoding: Decoding) -> Iterator[Output]:
     """This is the raw call, so a prompt may spell control tokens, as one from a template does."""
-    return Generation(runtime, decoding).run((tokens, None, ()) for tokens in runtime.tokenise(prompts, control=True))
+    tokenised = runtime.tokenise(map(runtime.plausible, prompts), control=True)
+    return Generation(runtime, decoding).run((tokens, None, ()) for tokens in tokenised)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from regard.data.tokenizer import check_text
+from regard.data.words import check_text
 from regard.errors import RegardError
 from regard.spec import Task
 from regard.spec.languages import language_marks, matching, short_code
@@ -27,14 +27,14 @@ def translation_task(runtime: Runtime, source: str | None, target: str | None) -
 
 def task_for(runtime: Runtime, languages: Languages | None) -> Task | None:
     """The same for a `languages` argument, if one was given."""
-    if languages is not None and (isinstance(languages, str) or len(languages) != 2):
+    if languages is not None and not (isinstance(languages, tuple | list) and len(languages) == 2):
         raise RegardError(f"`languages` is a pair such as ('en', 'de'), not {languages!r}.")
     return translation_task(runtime, *languages) if languages else None
 
 
 def fitting_tasks(runtime: Runtime, source: str | None, target: str | None) -> list[Task]:
     """Each with its languages settled. A side for which the model names no language takes any."""
-    source, target = (code and check_text(code) for code in (source, target))
+    source, target = (None if code is None else check_text(code) for code in (source, target))
     return [
         _settled(runtime, task, source, target)
         for task in _translations(runtime)

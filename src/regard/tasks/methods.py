@@ -61,7 +61,7 @@ class Tasks(abc.ABC):
         """The text that `generate` would give, in pieces as it is written."""
         runtime = self.runtime
         generation = Generation(runtime, runtime.usage.decoding.override(options))
-        return generation.stream(next(runtime.tokenise([prompt], control=True)))
+        return generation.stream(next(runtime.tokenise([runtime.plausible(prompt)], control=True)))
 
     def chat(self, messages: Messages | str, **options: Unpack[Options]) -> Output:
         """The reply to a conversation. What its earlier turns left in the cache is not computed again."""

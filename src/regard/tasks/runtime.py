@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from regard.data.tokenizer import Tokenizer
 from regard.engine.engine import Engine
 from regard.errors import RegardError
 from regard.spec import Frames, Patches, Spec, Usage
+
+Item = TypeVar("Item")
 
 TOKENISED_AT_ONCE = 1 << 16  # characters
 MASKS = "[MASK]", "<mask>"
@@ -99,6 +102,16 @@ class Runtime:
             raise RegardError(f"The token id {wrong} is outside this model's range, 0 to {self.spec.vocabulary - 1}.")
         checked: list[int] = array.tolist()
         return checked
+
+    def plausible(self, item: Item) -> Item:
+        """A text that has to fit the context. One that is far too long is refused before it is tokenised."""
+        context = max(stack.context for stack in (self.spec.encoder, self.spec.decoder) if stack)
+        if isinstance(item, str) and self.tokenizer.is_far_over(item, context):
+            raise RegardError(
+                f"A text has {len(item):,} characters, and this model takes at most {context:,} tokens. "
+                "Shorten or split it."
+            )
+        return item
 
     def tokenise(self, items: Iterable[object], framed: bool = True, control: bool = False) -> Iterator[list[int]]:
         """The checked ids of each text. An item that is token ids already passes as it is."""

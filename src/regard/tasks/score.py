@@ -31,11 +31,12 @@ def score(
 
     def pairs() -> Iterator[tuple[list[int], list[int] | None, int]]:
         """The decoder's tokens, the encoder's, and how many of the former to score."""
-        targets = writer.tokenise(texts, framed=sources is None or spec.encoder is not None)
+        targets = writer.tokenise(map(writer.plausible, texts), framed=sources is None or spec.encoder is not None)
         if sources is None:
             yield from ((tokens, None, max(0, len(tokens) - 1)) for tokens in targets)
             return
-        for tokens, source in itertools.zip_longest(targets, reader.tokenise(sources, control=not languages)):
+        contexts = reader.tokenise(map(reader.plausible, sources), control=not languages)
+        for tokens, source in itertools.zip_longest(targets, contexts):
             if tokens is None or source is None:
                 raise RegardError("There must be as many sources as texts.")
             if not source:

@@ -53,7 +53,7 @@ class SentenceTranslator:
         self.work: Work[Job, Output] = self._outputs
 
     def tokenise(self, text: str) -> list[int]:
-        return next(self._reader.tokenise([self._prefix + text]))
+        return next(self._reader.tokenise([self._reader.plausible(self._prefix + text)]))
 
     def fingerprint(self) -> str:
         """Differs between settings, and through a trial translation between weights and precisions."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from regard.data.tokenizer import check_text
+from regard.data.words import check_text
 from regard.documents import sentences
 from regard.documents.marked import Marked
 from regard.engine.search import Request

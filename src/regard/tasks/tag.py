@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from regard.data.tokenizer import check_text
-from regard.data.words import LETTER
+from regard.data.words import LETTER, check_text
 from regard.tasks.classify import logits
 from regard.tasks.runtime import Runtime
 from regard.tasks.windows import Vectors, Window, even_slices

@@ -5,8 +5,7 @@ import io
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from regard.data.tokenizer import check_text
-from regard.data.words import has_words
+from regard.data.words import check_text, has_words
 from regard.documents import sentences
 from regard.documents.formats import Format, check_format, read_document
 from regard.documents.glossary import Glossary, Terms
@@ -16,6 +15,7 @@ from regard.documents.restoring import restore
 from regard.engine.processes import sharing
 from regard.errors import RegardError
 from regard.spec import Options
+from regard.spec.part import checked
 from regard.tasks.journal import Journal
 from regard.tasks.languages import translation_task as translation_task
 from regard.tasks.runtime import Runtime
@@ -24,6 +24,7 @@ from regard.tasks.translation import Translation, best_with_alternatives, merged
 
 MAX_SOURCE_TOKENS = 160  # in a sentence. Models are trained on few that are longer, and drop parts of them
 MAX_REQUIRED = 16  # markers and terms in a sentence
+MAX_UNCUT = 8192  # characters in a passage that `require` keeps from being cut into sentences
 STEPS_AT_ONCE = 1 << 15  # bounds what is held while the engine reads ahead through lines that need no model
 
 _Step = Job | Passage | str | None  # a passage follows its sentences' jobs, and None ends a text
@@ -43,10 +44,10 @@ class Translator:
         bare: bool = False,
     ) -> None:
         self.task = translation_task(runtime, source, target)
-        self._model, self._bare = SentenceTranslator(runtime, self.task, options, bare), bare
+        self._model, self._bare = SentenceTranslator(runtime, self.task, options, checked(bare, bool, "bare")), bare
+        self._masker = Masker(runtime.tokenizer.lacking, Glossary({} if glossary is None else glossary))
         if glossary and (bare or self._model.decoding.temperature):
             raise RegardError("A glossary cannot be enforced on bare or sampled translation. Leave one of them out.")
-        self._masker = Masker(runtime.tokenizer.lacking, Glossary({} if glossary is None else glossary))
         contexts = [stack.context for stack in (runtime.spec.encoder, runtime.spec.decoder) if stack]
         self._max_tokens = min(MAX_SOURCE_TOKENS, min(contexts) * 2 // 3)
 
@@ -109,6 +110,10 @@ class Translator:
             sentence = Sentence(Marked(text), text) if has_words(text) else Sentence(Marked(text), "", Marked(text))
             yield Job(sentence, self._model.tokenise(text) if sentence.text else [], line)
         elif self._model.decoding.require:  # nothing says which sentence should have the phrases
+            if len(content.text) > MAX_UNCUT:
+                raise RegardError(
+                    f"Line {line} is over the limit of {MAX_UNCUT:,} characters for `require`. Use a glossary."
+                )
             yield from self._masked(content, line, may_cut=False)
         else:
             for source in sentences.split(content, self.task.source or "en"):

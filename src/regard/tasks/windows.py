@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from regard import nn, spec
 from regard.data.batches import batches
-from regard.data.tokenizer import check_text
+from regard.data.words import check_text
 from regard.engine.passes import Signal
 from regard.errors import RegardError
 from regard.tasks.runtime import Runtime
