@@ -23,6 +23,7 @@ from regard.compress.material import Material
 from regard.compress.parts import Parts
 from regard.compress.pruning import StackName
 from regard.compress.settings import Settings
+from regard.data.files import checked_path
 from regard.errors import RegardError
 from regard.inspect.examples import Languages
 from regard.inspect.findings import Head
@@ -33,7 +34,7 @@ from regard.ops.rounded import Rounded, Rounding
 from regard.spec import Spec, preset
 from regard.spec.presets import PRESETS
 from regard.tasks.generate import Prompt
-from regard.tasks.languages import translation_task
+from regard.tasks.languages import task_for
 
 MENDING_RATE, FRESH_RATE = 0.006, 0.05  # for a student that knows something already, and for one that does not
 CALIBRATING_SAMPLES, JUDGING_SAMPLES = 18, 2  # that a decoder writes from each opening, if there is no text
@@ -88,12 +89,12 @@ def compress(
         precision,
         seed,
     )
-    folder = Path(out)
+    folder = checked_path(out, "out")
     if folder.exists() and not (folder.is_dir() and not any(folder.glob("[!.]*"))):
         raise RegardError(f"{folder} holds something already. Choose a new or empty folder.")
     if not os.access(next(filter(Path.exists, (folder, *folder.absolute().parents))), os.W_OK | os.X_OK):
         raise RegardError(f"{folder} cannot be written. Choose another folder.")
-    if isinstance(texts, str | bytes | os.PathLike) or isinstance(targets, str | bytes | os.PathLike):
+    if any(isinstance(each, str | bytes) or not isinstance(each, Iterable | None) for each in (texts, targets)):
         raise RegardError("`texts` and `targets` are lists of texts. To use a file, pass its lines.")
     if texts is None and (settings.needs_text or targets is not None):
         raise RegardError(
@@ -135,8 +136,9 @@ class _Job:
         beams: int | None,
     ) -> Comparison:
         original, settings, parts = self._original, self._settings, Parts.of(self._original)
-        if languages and settings.needs_text:  # the other tasks are neither looked after nor judged
-            parts = replace(parts, usage=replace(parts.usage, tasks=(translation_task(original.runtime, *languages),)))
+        task = task_for(original.runtime, languages) if settings.needs_text else None
+        if task:  # the other tasks are neither looked after nor judged
+            parts = replace(parts, usage=replace(parts.usage, tasks=(task,)))
         whole, parts = parts, pruning.without_heads(parts, named)
         size = settings.vocabulary or original.spec.vocabulary
         if settings.trims:
@@ -207,8 +209,7 @@ class _Job:
         else:
             named = student if isinstance(student, Model) else load(student, device="cpu")
             _check_alike(named.spec.kind, teacher.spec.kind, "kind")
-            if languages:
-                translation_task(named.runtime, *languages)
+            task_for(named.runtime, languages)
             pupil = Parts.of(named)
         ours, theirs = pupil.spec, teacher.spec
         _check_alike("missing" if ours.head is None else "there", "missing" if theirs.head is None else "there", "head")

@@ -1,6 +1,6 @@
 """A run on disk. Whenever the process dies, the folder holds a whole checkpoint, or none yet, and never a broken one.
 
-run.json        the format version, the recipe as given, its files' hashes, and what was prepared from them
+run.json        the format version, the recipe as given, its files' hashes, what was prepared from them, and its hash
 data/           the tokenizer and the tokenised examples
 checkpoint-N/   progress.json, and from each process that holds rows of the state, state-RANK.safetensors
 averaged/       the weights at the last validations, if their mean is used
@@ -89,6 +89,8 @@ class RunFolder:
                 stored = Recipe.from_json(manifest["recipe"]).to_json()  # which fills in settings newer than the run
                 changed = [name for name, value in identity.to_json().items() if value != stored[name]]
                 if not changed:
+                    if not self.progress().finished and manifest.get("data") != _hash(self.data):
+                        raise RegardError(f"{self.data} is damaged. Restore it, or start again in a new folder.")
                     return Prepared.from_json(manifest["prepared"])
                 if self._latest() or native.holds_model(self.path):
                     raise RegardError(
@@ -99,7 +101,7 @@ class RunFolder:
             self.data.mkdir(exist_ok=True)
             prepared = prepare(recipe, self.data)
             _flush(self.data)
-            self._describe(identity, {"prepared": prepared.to_json()})
+            self._describe(identity, {"prepared": prepared.to_json(), "data": _hash(self.data)})
         return prepared
 
     def close(self) -> None:
