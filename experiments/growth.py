@@ -37,7 +37,7 @@ def _cost(layer: nn.Padded, length: int) -> tuple[float, float]:
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _megabytes("VmRSS")
     with nn.kernels("float32"):
-        while sum(times) < 1 and len(times) < 5:
+        while len(times) < 2 or (sum(times) < 2 and len(times) < 5):  # the first pays for fresh memory
             start = time.perf_counter()
             layer(x).sum().backward()
             times.append(time.perf_counter() - start)

@@ -45,9 +45,11 @@ def _accuracy(model: spec.Spec, distance: int) -> float:
 
 
 def _throughput(model: spec.Spec, length: int) -> float:
+    """On one thread, since that is all that PyTorch's LSTM gets beside Regard's kernels."""
     module, tokens = seeded(model), torch.randint(SIGNALS, (2048 // length, length))
     rows, loss = list(tokens.numpy()), torch.nn.functional.cross_entropy
-    times = [time.perf_counter() for _ in fit(module, lambda: loss(module(rows, rows), tokens.flatten()), 8, 1e-3, 0)]
+    steps = fit(module, lambda: loss(module(rows, rows), tokens.flatten()), 8, 1e-3, 0, threads=1)
+    times = [time.perf_counter() for _ in steps]
     return tokens.numel() / float(torch.tensor(times, dtype=torch.float64).diff().median())
 
 
@@ -56,5 +58,5 @@ def recall(_data: Path) -> list[Panel]:
     recalled = {name: [_accuracy(model, far) for far in DISTANCES] for name, model in _models(32, 16).items()}
     return [
         Panel("recalled (%)", "distance", DISTANCES, recalled, legend=False),
-        Panel("target tokens/s in training", "length", LENGTHS, speeds),
+        Panel("target tokens/s in training, on one thread", "length", LENGTHS, speeds),
     ]

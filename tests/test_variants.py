@@ -143,7 +143,7 @@ def test_a_rule_keeps_results_independent_of_the_batch_to_the_bit(name, tmp_path
 def test_an_encoder_on_the_kernels_equals_the_plain_one(name, tmp_path):
     module, model = loaded(spec.Spec(30, WIDTH, stack(name)), tmp_path)
     close(
-        torch.tensor(next(model.runtime.engine.embed(PROMPTS, "mean"))),
+        torch.cat([*map(torch.tensor, model.runtime.engine.embed(PROMPTS, "mean"))]),
         torch.stack([module([prompt]).mean(0) for prompt in PROMPTS]),
     )
 

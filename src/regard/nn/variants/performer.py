@@ -3,6 +3,8 @@
 So attention is f(Q) (f(K)^T V) over f(Q) (f(K)^T 1), and a decoder's whole state is the two sums in brackets.
 """
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,7 +15,10 @@ from regard.nn.attention import SelfAttention, build_attention
 from regard.ops import Layout
 
 CHUNK = 64  # tokens that are weighed pair by pair, between two updates of the sums
+RUN = 16  # chunks at a time, whose features then stay in the cache
 FLOOR = 1e-12  # under each key's features, so that no query's total is zero
+
+Run = tuple[Tensor, ...]  # some chunks' queries, keys and values, and the sequence that each belongs to
 
 
 def orthogonal_directions(count: int, size: int, seed: int) -> Tensor:
@@ -48,16 +53,38 @@ class Performer(SelfAttention):
             return padded.view(-1, size, *x.shape[1:]).transpose(1, 2).repeat_interleave(self.heads // x.shape[1], 1)
 
         q, k, v = chunked(queries * root), chunked(keys * root), chunked(functional.pad(values, (0, 1), value=1))
-        q = (q @ self.directions.T).softmax(-1)  # any factor of a query's own cancels
-        k = (k @ self.directions.T - k.square().sum(-1, keepdim=True) * (1 + self.rule.euclidean) / 2).exp() + FLOOR
-        sums = (k.mT @ v).split(chunks.tolist())
-        if self.rule.causal:
-            starts = self.recall(layout, v).view(len(sums), 1, *sums[0].shape[1:])
-            running = [torch.cat(parts).cumsum(0) for parts in zip(starts, sums, strict=True)]
-            mixed = q @ torch.cat([each[:-1] for each in running]) + (q @ k.mT).tril() @ v
-            if layout.states:
-                self.keep(layout, torch.stack([each[-1] for each in running]))
-        else:
-            mixed = q @ torch.cat([each.sum(0).expand_as(each) for each in sums])
+        owners = torch.arange(len(chunks), device=chunks.device).repeat_interleave(chunks)
+        runs = list(zip(*(x.split(RUN) for x in (q, k, v, owners)), strict=True))
+        mixed = torch.cat([*self._causal(runs, layout)] if self.rule.causal else [*self._whole(runs, len(chunks))])
         mixed = mixed.transpose(1, 2).flatten(0, 1).index_select(0, places)
         return mixed[..., :-1] / mixed[..., -1:]
+
+    def _query_features(self, q: Tensor) -> Tensor:
+        return (q @ self.directions.T).softmax(-1)  # any factor of a query's own cancels
+
+    def _key_features(self, k: Tensor) -> Tensor:
+        return (k @ self.directions.T - k.square().sum(-1, keepdim=True) * (1 + self.rule.euclidean) / 2).exp() + FLOOR
+
+    def _whole(self, runs: Sequence[Run], sequences: int) -> Iterator[Tensor]:
+        sums, owners = torch.cat([self._key_features(k).mT @ v for _, k, v, _ in runs]), torch.cat([run[3] for run in runs])
+        totals = sums.new_zeros(sequences, *sums.shape[1:]).index_add(0, owners, sums).index_select(0, owners)
+        for (q, *_), total in zip(runs, totals.split(RUN), strict=True):
+            yield self._query_features(q) @ total
+
+    def _causal(self, runs: Sequence[Run], layout: Layout) -> Iterator[Tensor]:
+        """A chunk reads its own tokens pair by pair, and the sums of its sequence's earlier chunks."""
+        starts = self.recall(layout, runs[0][0]) if layout.states else None
+        ends, carried = None if starts is None else starts.clone(), None
+        for queries, keys, v, owners in runs:
+            q, k = self._query_features(queries), self._key_features(keys)
+            sums, writers = (k.mT @ v).flatten(1), owners
+            if ends is not None:
+                ends.index_add_(0, owners, sums)
+            if carried:
+                sums, writers = torch.cat((carried[0], sums)), torch.cat((carried[1], owners))
+            same = (owners[:, None] == writers).to(sums.dtype)
+            before, carried = same.tril(len(writers) - len(owners) - 1) @ sums, (same[-1:] @ sums, owners[-1:])
+            before = before if starts is None else before + starts[owners]
+            yield q @ before.view(*v.shape[:2], -1, v.shape[3]) + (q @ k.mT).tril() @ v
+        if ends is not None:
+            self.keep(layout, ends)
