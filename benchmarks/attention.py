@@ -4,33 +4,48 @@ import argparse
 import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
+from benchmarks import machine
 from regard import nn, ops, spec
 
-HEADS, SIZE, WINDOW = 2, 64, 256
+HEADS, SIZE, WINDOW = 8, 64, 256  # the heads are those of the paper's base model
+LONG, LONG_HEADS = 8192, 2  # from this length on there are fewer, to keep the run to minutes
 SETTLE = 0.05  # seconds, for the other's threads to stop spinning
 
 Pass = Callable[[], Tensor]
+FLOAT = functools.partial(nn.kernels, "float32")
 
 
-def _race(title: str, ours: Pass, theirs: Pass, peer: str, rounds: int, peer_is_ours: bool = False) -> None:
-    """The best of some alternating rounds, for the forward pass and for both passes."""
-    forward, both = [[], []], [[], []]
-    for side, run in [*enumerate((ours, theirs))] * rounds:
+class Contender(NamedTuple):
+    run: Pass
+    context: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+
+
+def _times(contenders: Sequence[Contender], rounds: int) -> NDArray[np.float64]:
+    """`[contenders, 2]`: the best of some alternating rounds, for the forward pass and for both passes."""
+    best = np.full((len(contenders), 2), np.inf)
+    for side, (run, context) in [*enumerate(contenders)] * rounds:
         time.sleep(SETTLE)
-        with nn.kernels() if peer_is_ours or not side else contextlib.nullcontext():
+        with context():
             until = time.perf_counter() + 0.2
             while (start := time.perf_counter()) < until:
-                out = run()
-                forward[side].append(time.perf_counter() - start)
+                out, forward = run(), time.perf_counter() - start
                 out.backward(out.detach())
-                both[side].append(time.perf_counter() - start)
-    told = (f"{1000 * min(mine):,.1f} ms, {min(other) / min(mine):.2f}x {peer}" for mine, other in (forward, both))
+                best[side] = np.minimum(best[side], (forward, time.perf_counter() - start))
+    return best
+
+
+def _tell(title: str, ours: NDArray[np.float64], theirs: NDArray[np.float64], peer: str) -> None:
+    told = (f"{1000 * mine:,.1f} ms, {other / mine:.2f}x {peer}" for mine, other in zip(ours, theirs, strict=True))
     print("{}: forward {}; with backward {}".format(title, *told), flush=True)
 
 
@@ -38,39 +53,41 @@ def _attend(parts: list[Tensor], rule: ops.Rule) -> Pass:
     return functools.partial(ops.attention, *parts, ops.Layout.of([len(parts[0])]).own, rule)
 
 
-def _parts(*shape: int) -> list[Tensor]:
-    return [torch.randn(*shape, requires_grad=True) for _ in range(3)]
+def _parts(*shape: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+    return [torch.randn(*shape, dtype=dtype, requires_grad=True) for _ in range(3)]
 
 
 def full(length: int, causal: bool, rounds: int) -> None:
-    ours = _attend(_parts(length, HEADS, SIZE), ops.Rule(SIZE**-0.5, causal))
-    theirs = functools.partial(
-        torch.nn.functional.scaled_dot_product_attention, *_parts(1, HEADS, length, SIZE), is_causal=causal
-    )
-    _race(f"{'Causal' if causal else 'Full'}, {length:,} tokens", ours, theirs, "PyTorch", rounds)
+    """Regard in float32 beside PyTorch's float32, and in its default of 16 bits beside PyTorch's faster format."""
+    heads, title = LONG_HEADS if length >= LONG else HEADS, f"{'Causal' if causal else 'Full'}, {length:,} tokens"
+    ours = _attend(_parts(length, heads, SIZE), ops.Rule(SIZE**-0.5, causal))
+    has_bfloat = "avx512_bf16" in machine.instruction_sets()  # without which it is several times slower
+    theirs = [
+        functools.partial(scaled_dot_product_attention, *_parts(1, heads, length, SIZE, dtype=dtype), is_causal=causal)
+        for dtype in [torch.float32, *[torch.bfloat16] * has_bfloat]
+    ]
+    narrow, wide, *peer = _times([Contender(ours, nn.kernels), Contender(ours, FLOAT), *map(Contender, theirs)], rounds)
+    _tell(f"{title}, 16 bits", narrow, np.min(peer, 0), "PyTorch")
+    _tell(f"{title}, float32", wide, peer[0], "PyTorch")
 
 
 def window(length: int, rounds: int) -> None:
-    parts, rule, title = _parts(length, HEADS, SIZE), ops.Rule(SIZE**-0.5), f"Window of {WINDOW}, {length:,} tokens"
-    _race(title, _attend(parts, rule._replace(reach=WINDOW // 2)), _attend(parts, rule), "full attention", 1, True)
-    width = HEADS * SIZE
+    parts, rule = _parts(length, LONG_HEADS, SIZE), ops.Rule(SIZE**-0.5)
+    title, width = f"Window of {WINDOW}, {length:,} tokens", LONG_HEADS * SIZE
+    both = [Contender(_attend(parts, each), FLOAT) for each in (rule._replace(reach=WINDOW // 2), rule)]
+    _tell(title, *_times(both, 1), "full attention")
     config = transformers.LongformerConfig(
-        attention_window=[WINDOW], hidden_size=width, num_attention_heads=HEADS, attention_probs_dropout_prob=0.0
+        attention_window=[WINDOW], hidden_size=width, num_attention_heads=LONG_HEADS, attention_probs_dropout_prob=0.0
     )
     theirs, out = (
         transformers.models.longformer.modeling_longformer.LongformerSelfAttention(config, 0),
         torch.nn.Linear(width, width),
     )
-    ours = nn.Padded(spec.Attention(HEADS, SIZE, pattern=spec.Window(WINDOW)), width)
+    ours = nn.Padded(spec.Attention(LONG_HEADS, SIZE, pattern=spec.Window(WINDOW)), width)
     x, mask = torch.randn(1, length, width, requires_grad=True), torch.zeros(1, length)
     masks = {"attention_mask": mask, "is_index_masked": mask < 0, "is_index_global_attn": mask > 0}
-    _race(
-        f"{title}, as a layer",
-        lambda: ours(x),
-        lambda: out(theirs(x, **masks, is_global_attn=False)[0]),
-        "Longformer",
-        rounds,
-    )
+    longformer = Contender(lambda: out(theirs(x, **masks, is_global_attn=False)[0]))
+    _tell(f"{title}, as a layer", *_times([Contender(lambda: ours(x), FLOAT), longformer], rounds), "Longformer")
 
 
 def main() -> None:

@@ -48,7 +48,9 @@ def test_generation(saved, name, precision, batch, threads, step_tokens, prefix_
     """Over the batch, its order and mix of options, threads, the prompt's split, the cache, speculation, preemption."""
     folder = saved(name)[1]
     model = regard.load(folder, precision, threads=threads, prefix_cache=prefix_cache)
-    tight = 400_000 if precision == "float32" else {"bfloat16": 200_000, "int8": 330_000}[precision]  # the longest just fits
+    tight = (
+        400_000 if precision == "float32" else {"bfloat16": 200_000, "int8": 330_000}[precision]
+    )  # the longest just fits
     model.runtime.engine.set_budget(Budget(tight if preempts else 1 << 30, step_tokens=step_tokens, preempts=preempts))
     ways = [
         Generation(model.runtime, model.usage.decoding.override(o | {"max_tokens": 24, "logprobs": True}))

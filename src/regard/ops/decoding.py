@@ -66,7 +66,8 @@ def _drawn(logits: Tensor, sampling: Tensor) -> Tensor:
     kept = (allowed & (running - ranked < top_p * running[:, -1:])).sum(1, keepdim=True)
     floor = torch.maximum(ranked.gather(1, (kept - 1).clamp(min=0)), min_p)
     shares = ((random_words(key[:, 0].long(), count) >> 1) + 0.5) / RACE_RANGE
-    return (weights * (weights >= floor) / -(-shares).log1p()).argmax(1, keepdim=True)
+    paces: Tensor = weights * (weights >= floor) / -(-shares).log1p()
+    return paces.argmax(1, keepdim=True)
 
 
 @op

@@ -1,5 +1,6 @@
 """Where the sequences lie among packed tokens. Training, prefill and decoding differ only in this."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -26,6 +27,34 @@ def positions_in(table: NDArray[np.int64]) -> NDArray[np.int64]:
     first_query, queries, _, keys = table.T
     positions: NDArray[np.int64] = np.repeat(keys - queries - first_query, queries)
     return positions + np.arange(len(positions))
+
+
+class Outline(NamedTuple):
+    """What a kernel has to be sure of in a table of segments."""
+
+    is_sound: bool  # nothing is negative, and the runs of queries follow one another, none of them empty
+    queries: int
+    last_key: int  # past which no segment reads
+    has_own_keys: bool  # at least as many as its queries, in each segment
+    keys_follow: bool  # as the queries do, none of them empty
+
+    @staticmethod
+    def of(table: NDArray[np.int64]) -> "Outline":
+        return _outline(table.tobytes())
+
+
+@functools.lru_cache(8)  # every layer asks about the same few
+def _outline(stored: bytes) -> Outline:
+    table = np.frombuffer(stored, np.int64).reshape(-1, 4)
+    _, queries, first_key, keys = table.T
+    follows = (table == segment_table(queries, keys)).all(0)
+    return Outline(
+        bool(table.min(initial=0) >= 0 and queries.all() and follows[0]),
+        int(queries.sum()),
+        int((first_key + keys).max(initial=0)),
+        bool((keys >= queries).all()),
+        bool(keys.all() and follows[2]),
+    )
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ def has_form(tensor: Tensor, shape: Sequence[int | None], dtype: torch.dtype) ->
     """Whether a tensor has this format, this shape (None for any size) and no gaps inside a row."""
     if tensor.dtype != dtype or tensor.dim() != len(shape):
         return False
-    if any(wanted not in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True)):
-        return False
-    return (tensor if tensor.dim() == 1 else tensor[:1]).is_contiguous()
+    for wanted, size in zip(shape, tensor.shape, strict=True):
+        if wanted is not None and wanted != size:
+            return False
+    return tensor.is_contiguous() or (len(shape) > 1 and tensor[:1].is_contiguous())

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from regard.kernels.cpu.kernel import Kernel
 from regard.kernels.cpu.memory import allocate
 from regard.kernels.cpu.team import Launch, Program
-from regard.ops.layout import Segments
+from regard.ops.layout import Outline, Segments
 from regard.ops.weights import Weights
 
 Array = NDArray[Any]
@@ -60,18 +60,17 @@ class Tape:
         for indices in (table,) if slots is None else (table, slots):
             if indices.dtype != torch.int64 or not indices.is_contiguous():
                 return False
-        first_query, query_count, first_key, key_count = table.numpy().T
-        if table.numpy().min(initial=0) < 0 or not query_count.all() or query_count.sum() != queries:
+        if table.shape[1:] != (4,):
             return False
-        if own and (key_count < query_count).any():
+        outline = Outline.of(table.numpy())
+        if not outline.is_sound or outline.queries != queries or (own and not outline.has_own_keys):
             return False
-        last_key = (first_key + key_count).max(initial=0)
         if slots is not None:
-            used = slots.numpy()[:last_key]
+            used = slots.numpy()[: outline.last_key]
             if used.min(initial=0) < 0 or used.max(initial=0) >= keys:
                 return False
             keys = len(slots)
-        return bool(last_key <= keys and (first_query == query_count.cumsum() - query_count).all())
+        return outline.last_key <= keys
 
     def empty(self, like: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """A tensor with as many rows as `like`, each of the given shape."""

@@ -54,7 +54,7 @@ class Stepper:
         self.trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
         launcher = place if isinstance(place, Launcher) else None
         is_one_pass = processes.count == 1 and plan.accumulation == 1 and not plan.recompute
-        self._replay = StepReplay(module, launcher, plan.smoothing) if launcher and is_one_pass else None
+        self._replay = StepReplay(module, launcher, plan.smoothing or 0.0) if launcher and is_one_pass else None
         self._optimiser = Optimiser(self.trained, plan.optimiser == "muon", plan.weight_decay or 0, launcher, processes)
 
     def state(self) -> dict[str, Tensor]:

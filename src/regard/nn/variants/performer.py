@@ -66,7 +66,10 @@ class Performer(SelfAttention):
         return (k @ self.directions.T - k.square().sum(-1, keepdim=True) * (1 + self.rule.euclidean) / 2).exp() + FLOOR
 
     def _whole(self, runs: Sequence[Run], sequences: int) -> Iterator[Tensor]:
-        sums, owners = torch.cat([self._key_features(k).mT @ v for _, k, v, _ in runs]), torch.cat([run[3] for run in runs])
+        sums, owners = (
+            torch.cat([self._key_features(k).mT @ v for _, k, v, _ in runs]),
+            torch.cat([run[3] for run in runs]),
+        )
         totals = sums.new_zeros(sequences, *sums.shape[1:]).index_add(0, owners, sums).index_select(0, owners)
         for (q, *_), total in zip(runs, totals.split(RUN), strict=True):
             yield self._query_features(q) @ total

@@ -31,7 +31,7 @@ from regard.kernels.cpu.vector import WIDE
 from regard.ops.cpu import CpuBackend
 from regard.ops.dispatch import plain
 from regard.ops.dropout import Dropout, draw_key
-from regard.ops.layout import Segments, segment_table
+from regard.ops.layout import Outline, Segments, segment_table
 from regard.ops.rule import Rule
 from regard.ops.training.graph import Gradients, Joint, differentiable, home_of, split, wanted, wholes_of
 from regard.ops.training.launcher import Launcher, rows_of
@@ -267,23 +267,19 @@ class TrainingBackend:
         dropout: Dropout | None = None,
     ) -> Any:
         launcher = self._launcher
-        _, query_counts, first_keys, key_counts = segments.table.cpu().numpy()[: launcher.rows(segments.table)].T
-        if keys.dtype is not torch.float32 or segments.key_slots is not None:
+        if keys.dtype is not torch.float32 or segments.key_slots is not None or not segments.table.is_cpu:
             return NotImplemented
-        if (key_counts < (query_counts if rule.causal else 1)).any() or not launcher.covers(
-            segments, len(queries), len(keys)
-        ):
+        if not launcher.covers(segments, queries.shape[0], keys.shape[0], own=rule.causal):
             return NotImplemented
-        apart = segment_table(query_counts, key_counts)
-        if (
-            key_counts.sum() != launcher.rows(keys) or (first_keys != apart[:, 2]).any()
-        ):  # a key's gradient has one writer
-            rows = torch.from_numpy(np.repeat(first_keys - apart[:, 2], key_counts) + np.arange(key_counts.sum()))
-            keys, values, segments = (
-                keys.index_select(0, rows),
-                values.index_select(0, rows),
-                Segments(torch.from_numpy(apart)),
-            )
+        runs = segments.table.numpy()[: launcher.rows(segments.table)]
+        outline = Outline.of(runs)
+        if not (outline.keys_follow and outline.last_key == launcher.rows(keys)):  # a key's gradient has one writer
+            if not runs[:, 3].all():
+                return NotImplemented
+            apart = segment_table(runs[:, 1], runs[:, 3])
+            rows = torch.from_numpy(np.repeat(runs[:, 2] - apart[:, 2], runs[:, 3]) + np.arange(runs[:, 3].sum()))
+            keys, values = keys.index_select(0, rows), values.index_select(0, rows)
+            segments = Segments(torch.from_numpy(apart))
         table = None if bias is None else bias.detach()
         is_long = min(2 * rule.reach, rule.block) >= NARROW_FROM and not rule.euclidean
         is_long = is_long and launcher.assumed(_has_long_segments, segments.table)
@@ -304,7 +300,7 @@ class TrainingBackend:
         def backward(gradient: Tensor, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> Gradients:
             gradients = [make_room() for make_room in rooms]
             parts = [Rows(gradients[at].data_ptr() + 4 * column, gradients[at].stride(0)) for at, column in places]
-            tables = torch.zeros(len(key_counts), *bias_shape) if bias_shape else None
+            tables = torch.zeros(len(runs), *bias_shape) if bias_shape else None
             given = call._replace(queries=rows_of(queries), out=rows_of(out)), rows_of(keys), rows_of(values)
             how = number_format, tile_address(product, launcher.isa), tile_address(product, launcher.isa, True)
             launcher.add(attention_backward, AttentionGradientCall(*given, *how, rows_of(gradient), *parts, tables))  # type: ignore[call-arg]

@@ -50,7 +50,7 @@ class Joint:
 
     def _place(self, part: int) -> Tensor:
         self._whole = self._empty() if self._whole is None else self._whole
-        return self._whole.split(self._widths, 1)[part]
+        return self._whole.narrow(1, sum(self._widths[:part]), self._widths[part])
 
     def join(self, gradients: Sequence[Tensor]) -> Tensor | None:
         for part, gradient in enumerate(gradients):

@@ -103,7 +103,7 @@ class Launcher(Tape):
     def pack(self, matrix: Tensor, room: Tensor | None = None) -> Packed:
         """A matrix `[lines, depth]`, or the transpose of one, as the right side of products."""
         (source, across), number_format = _laid_out(matrix), self.number_format
-        words, scales = operands.packed_size(*matrix.shape, number_format)
+        words, scales = operands.packed_size(matrix.shape[0], matrix.shape[1], number_format)
         if room is None or room.shape[0] < words + scales:
             room = self.buffers.empty(words + scales)
         lines, depth = self._sizes(matrix, across)

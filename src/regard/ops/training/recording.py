@@ -173,7 +173,8 @@ class RecordingLauncher(Launcher):
             for offset, field in enumerate(_fields(call))
             if isinstance(field, _Varying)
         ]
-        return program, *np.array(pairs, np.int64).T
+        words, cells = np.array(pairs, np.int64).T
+        return program, words, cells
 
     def replay(self) -> bool:
         """Runs the record, unless the inputs now answer some question otherwise. Then nothing has been drawn."""

@@ -12,13 +12,14 @@ from regard.kernels.cpu.attention_block import KEY_BLOCK, MAX_HEAD_SIZE, Attenti
 from regard.kernels.cpu.dropout import dropped, seed_of
 from regard.kernels.cpu.functions import LOG2_E, exp2, rough_exp2
 from regard.kernels.cpu.kernel import Fixed, Floats, Ints, Kernel, inline
-from regard.kernels.cpu.machine import address_of, as_floats, at, call_address, prefetch
-from regard.kernels.cpu.rows import SEGMENT_WORDS, Rows, row_of
+from regard.kernels.cpu.machine import address_of, as_floats, as_ints, at, call_address, prefetch
+from regard.kernels.cpu.rows import SEGMENT_WORDS, Rows, row_of, rows_from
 from regard.kernels.cpu.sight import band, masked, step_of, within
 from regard.kernels.cpu.tasks import ceil_div, claim, scratch
-from regard.kernels.cpu.tiles import PANEL, TILE_ROWS, TileCall
+from regard.kernels.cpu.tiles import PANEL, PANEL_VECTORS, TILE_ROWS, WISHFUL, TileCall
 from regard.kernels.cpu.training.operands import FLOAT, SHORT, encode_left, pack_panel, steps_for, stretch_from
-from regard.kernels.cpu.vector import LANES, WIDE, fma, from_integer_bits, minimum, splat, sum_lanes
+from regard.kernels.cpu.vector import LANES, WIDE, Vector, fma, from_integer_bits, minimum, splat, sum_lanes
+from regard.kernels.cpu.wishes import wish_for
 
 CHUNK = 16 * TILE_ROWS  # queries at a time
 SCORE_STRIDE = KEY_BLOCK + LANES
@@ -30,6 +31,7 @@ SLOPES = WEIGHTS + CHUNK * SCORE_STRIDE
 TILE_SUMS = SLOPES + CHUNK * SCORE_STRIDE
 KEY_TERMS = TILE_SUMS + TILE_ROWS * PANEL
 TERM_SUMS = KEY_TERMS + KEY_BLOCK
+WISHES = TERM_SUMS + KEY_BLOCK
 
 
 class AttentionGradientCall(NamedTuple):
@@ -86,6 +88,7 @@ def _multiply(
     shape: tuple[int, int, int],
     out: Rows,
     adds: bool,
+    wished: int,
 ) -> None:
     """`left` times the side that is packed at `right`, for a shape of rows, depth and columns."""
     (rows, depth, columns), number_format, zeros = shape, call.number_format, call.forward.zeros
@@ -103,9 +106,10 @@ def _multiply(
             sums = Rows(at(room, TILE_SUMS), PANEL) if number_format == SHORT else target
             start = target if adds and number_format != SHORT else Rows(zeros, 0)
             line = at(left.data, top) if across else row_of(left, top)
+            done = min(wished, top // TILE_ROWS * depth) if not first else wished
             arguments = TileCall(
                 height,
-                form,
+                WISHFUL if form == PANEL_VECTORS else form,
                 line,
                 4 * left.stride,
                 panel,
@@ -114,8 +118,8 @@ def _multiply(
                 4 * start.stride,
                 sums.data,
                 4 * sums.stride,
-                panel,
-                0,
+                at(as_ints(at(room, WISHES)), done),
+                wished - done,
             )
             call_address(tile, arguments)
             for row in range(height if number_format == SHORT else 0):
@@ -136,6 +140,11 @@ def _of_head(forward: AttentionCall, rows: Rows, first: int, head: int) -> Rows:
 
 
 @inline
+def _softmax(forward: AttentionCall, score: Vector) -> Vector:
+    return rough_exp2(minimum(1.0, score)) if forward.rounded else exp2(minimum(1.0, score))
+
+
+@inline
 def _score_gradients(call: AttentionGradientCall, room: Floats, block: Block, row: int, mean_slope: float) -> None:
     """Turns a row's scores into its weights, and the gradients of its weights into those of its scores."""
     forward, sight, position = call.forward, call.forward.sight, block.position + row
@@ -144,17 +153,24 @@ def _score_gradients(call: AttentionGradientCall, room: Floats, block: Block, ro
     weights, slopes = at(room, WEIGHTS + row * SCORE_STRIDE), at(room, SLOPES + row * SCORE_STRIDE)
     seed = seed_of(forward.drop, number, block.first_key)
     factor, log_total = forward.scale * LOG2_E, forward.log_totals[number]
-    for index in range(0, block.keys, LANES):
+    is_plain = (
+        not (forward.reach or sight.varied or forward.drop.threshold) and ahead + block.keys <= seen[1] - position
+    )
+    plain = block.keys // WIDE * WIDE if is_plain else 0
+    for index in range(0, plain, WIDE):
+        weight = _softmax(forward, fma(load(weights, index, WIDE), factor, -log_total))
+        store(weights, index, weight)
+        store(slopes, index, weight * (load(slopes, index, WIDE) - mean_slope))
+    for index in range(plain, block.keys, LANES):
         score = fma(load(weights, index, LANES), factor, -log_total)
         if forward.reach:
             score = fma(load(bias_from(forward, block.head, ahead + index), 0, LANES), LOG2_E, score)
         if sight.varied and sight.euclidean:
             score += load(room, KEY_TERMS + index, LANES)
-        softmax = rough_exp2(minimum(1.0, score)) if forward.rounded else exp2(minimum(1.0, score))
-        softmax = masked(sight, seen, block.first_key + index, LANES, softmax, 0.0)
-        weight = dropped(forward.drop, seed, index, softmax)
-        store(weights, index, weight)
-        slope = weight * load(slopes, index, LANES) - softmax * mean_slope
+        softmax = masked(sight, seen, block.first_key + index, LANES, _softmax(forward, score), 0.0)
+        kept = dropped(forward.drop, seed, index, softmax)
+        store(weights, index, kept)
+        slope = kept * load(slopes, index, LANES) - softmax * mean_slope
         store(slopes, index, slope)
         if sight.varied and sight.euclidean:
             store(room, TERM_SUMS + index, load(room, TERM_SUMS + index, LANES) + slope)
@@ -191,7 +207,7 @@ def _block_gradients(call: AttentionGradientCall, room: Floats, block: Block) ->
     results = _of_head(forward, forward.out, block.first_query, block.head)
     weights, slopes = Rows(at(room, WEIGHTS), SCORE_STRIDE), Rows(at(room, SLOPES), SCORE_STRIDE)
     for left, right, out in ((queries, KEYS, weights), (gradients, VALUES, slopes)):
-        _multiply(call, room, left, 0, right, (block.queries, size, block.keys), out, False)
+        _multiply(call, room, left, 0, right, (block.queries, size, block.keys), out, False, 0)
     for row in range(block.queries):
         products = splat(0.0, WIDE)
         for index in range(0, size, WIDE):
@@ -201,12 +217,15 @@ def _block_gradients(call: AttentionGradientCall, room: Floats, block: Block) ->
             _prefetch_next(call, block, row)
         _score_gradients(call, room, block, row, sum_lanes(products))
     sums = _sums_at(call, room, QUERY_SUMS)
-    _multiply(call, room, slopes, 0, KEY_COLUMNS, (block.queries, block.keys, size), sums, False)
-    out = _of_head(forward, call.query_gradient, block.first_query, block.head)
+    out, wishes = _of_head(forward, call.query_gradient, block.first_query, block.head), as_ints(at(room, WISHES))
+    later = CHUNK * (block.length > KEY_BLOCK)  # rows of the next chunk to prefetch
+    wished = wish_for(wishes, wish_for(wishes, 0, out, later, size), rows_from(results, CHUNK), later, size)
+    _multiply(call, room, slopes, 0, KEY_COLUMNS, (block.queries, block.keys, size), sums, False, wished)
     _write(sums, block.queries, size, forward.scale, out, block.first_key > 0 or forward.sight.varied != 0)
     for left, columns, place in ((weights, gradients, VALUE_SUMS), (slopes, queries, KEY_SUMS)):
         _pack(call, room, COLUMNS, columns, 1, size, block.queries)
-        _multiply(call, room, left, 1, COLUMNS, (block.keys, block.queries, size), _sums_at(call, room, place), True)
+        sums, wished = _sums_at(call, room, place), wish_for(wishes, 0, rows_from(columns, CHUNK), later, size)
+        _multiply(call, room, left, 1, COLUMNS, (block.keys, block.queries, size), sums, True, wished)
 
 
 @inline
