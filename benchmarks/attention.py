@@ -27,19 +27,20 @@ FLOAT = functools.partial(nn.kernels, "float32")
 
 class Contender(NamedTuple):
     run: Pass
+    leaves: Sequence[Tensor]  # whose gradients are wanted
     context: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
 
 def _times(contenders: Sequence[Contender], rounds: int) -> NDArray[np.float64]:
     """`[contenders, 2]`: the best of some alternating rounds, for the forward pass and for both passes."""
     best = np.full((len(contenders), 2), np.inf)
-    for side, (run, context) in [*enumerate(contenders)] * rounds:
+    for side, (run, leaves, context) in [*enumerate(contenders)] * rounds:
         time.sleep(SETTLE)
         with context():
             until = time.perf_counter() + 0.2
             while (start := time.perf_counter()) < until:
                 out, forward = run(), time.perf_counter() - start
-                out.backward(out.detach())
+                torch.autograd.grad(out, leaves, out.detach())
                 best[side] = np.minimum(best[side], (forward, time.perf_counter() - start))
     return best
 
@@ -60,13 +61,13 @@ def _parts(*shape: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
 def full(length: int, causal: bool, rounds: int) -> None:
     """Regard in float32 beside PyTorch's float32, and in its default of 16 bits beside PyTorch's faster format."""
     heads, title = LONG_HEADS if length >= LONG else HEADS, f"{'Causal' if causal else 'Full'}, {length:,} tokens"
-    ours = _attend(_parts(length, heads, SIZE), ops.Rule(SIZE**-0.5, causal))
-    has_bfloat = "avx512_bf16" in machine.instruction_sets()  # without which it is several times slower
-    theirs = [
-        functools.partial(scaled_dot_product_attention, *_parts(1, heads, length, SIZE, dtype=dtype), is_causal=causal)
-        for dtype in [torch.float32, *[torch.bfloat16] * has_bfloat]
-    ]
-    narrow, wide, *peer = _times([Contender(ours, nn.kernels), Contender(ours, FLOAT), *map(Contender, theirs)], rounds)
+    parts, rule = _parts(length, heads, SIZE), ops.Rule(SIZE**-0.5, causal)
+    contenders = [Contender(_attend(parts, rule), parts, context) for context in (nn.kernels, FLOAT)]
+    has_bfloat = "avx512_bf16" in machine.instruction_sets()  # without which that is several times slower
+    for dtype in [torch.float32, *[torch.bfloat16] * has_bfloat]:
+        parts = _parts(1, heads, length, SIZE, dtype=dtype)
+        contenders.append(Contender(functools.partial(scaled_dot_product_attention, *parts, is_causal=causal), parts))
+    narrow, wide, *peer = _times(contenders, rounds)
     _tell(f"{title}, 16 bits", narrow, np.min(peer, 0), "PyTorch")
     _tell(f"{title}, float32", wide, peer[0], "PyTorch")
 
@@ -74,7 +75,7 @@ def full(length: int, causal: bool, rounds: int) -> None:
 def window(length: int, rounds: int) -> None:
     parts, rule = _parts(length, LONG_HEADS, SIZE), ops.Rule(SIZE**-0.5)
     title, width = f"Window of {WINDOW}, {length:,} tokens", LONG_HEADS * SIZE
-    both = [Contender(_attend(parts, each), FLOAT) for each in (rule._replace(reach=WINDOW // 2), rule)]
+    both = [Contender(_attend(parts, each), parts, FLOAT) for each in (rule._replace(reach=WINDOW // 2), rule)]
     _tell(title, *_times(both, 1), "full attention")
     config = transformers.LongformerConfig(
         attention_window=[WINDOW], hidden_size=width, num_attention_heads=LONG_HEADS, attention_probs_dropout_prob=0.0
@@ -86,8 +87,13 @@ def window(length: int, rounds: int) -> None:
     ours = nn.Padded(spec.Attention(LONG_HEADS, SIZE, pattern=spec.Window(WINDOW)), width)
     x, mask = torch.randn(1, length, width, requires_grad=True), torch.zeros(1, length)
     masks = {"attention_mask": mask, "is_index_masked": mask < 0, "is_index_global_attn": mask > 0}
-    longformer = Contender(lambda: out(theirs(x, **masks, is_global_attn=False)[0]))
-    _tell(f"{title}, as a layer", *_times([Contender(lambda: ours(x), FLOAT), longformer], rounds), "Longformer")
+    weights = [each for part in (theirs.query, theirs.key, theirs.value, out) for each in part.parameters()]
+    longformer = Contender(lambda: out(theirs(x, **masks, is_global_attn=False)[0]), [x, *weights])
+    _tell(
+        f"{title}, as a layer",
+        *_times([Contender(lambda: ours(x), [x, *ours.parameters()], FLOAT), longformer], rounds),
+        "Longformer",
+    )
 
 
 def main() -> None:
