@@ -54,12 +54,12 @@ def operands(each, product, extreme):
     return left, right, torch.tensor(left).to(left_type), panel
 
 
-def run(each, product, rows, form, stored, second, panel, depth, transposed=False):
+def run(each, product, rows, form, stored, second, panel, depth, steps=0, transposed=False):
     dtype = torch.int32 if product.of_bytes or product is Product.SHORT else torch.float32
     start, out = torch.arange(PANEL, dtype=dtype), torch.full((TILE_ROWS, PANEL), -1, dtype=dtype)
     tile = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 12)(tile_address(product, each, transposed))
     wishes = torch.zeros(8, dtype=torch.int64)
-    sums, ahead = (start.data_ptr(), 0, out.data_ptr(), 256), (wishes.data_ptr(), len(wishes))
+    sums, ahead = (start.data_ptr(), steps, out.data_ptr(), 256), (wishes.data_ptr(), len(wishes))
     tile(rows, form, stored.data_ptr(), second, panel.data_ptr(), depth, *sums, *ahead)
     return out.numpy()
 
@@ -75,7 +75,7 @@ def test_every_shape_is_exact_and_writes_only_its_own_cells(each, product, trans
             expected = np.full((TILE_ROWS, PANEL), -1)
             expected[:rows, : 16 * form] = (left @ right.T + np.arange(PANEL))[:rows, : 16 * form]
             stride = stored.stride(0) * stored.element_size()
-            actual = run(each, product, rows, form, stored, stride, panel, DEPTH, transposed)
+            actual = run(each, product, rows, form, stored, stride, panel, DEPTH, transposed=transposed)
             np.testing.assert_array_equal(actual, expected)
 
 
@@ -84,8 +84,10 @@ def test_a_listed_tile_sums_only_the_listed_steps(each, product, transposed):
     left, right, stored, panel = operands(each, product, False)
     steps = np.array([0, 5, 6, 36], np.int32)
     kept = np.isin(np.arange(left.shape[1]) // (left.shape[1] // DEPTH), steps)
-    out = run(each, product, 1, LISTED, stored, steps.ctypes.data, panel, len(steps), transposed)
-    np.testing.assert_array_equal(out[0], right @ (left[0] * kept) + np.arange(PANEL))
+    stride = stored.stride(0) * stored.element_size()
+    for rows in range(1, product.listed_rows + 1):
+        out = run(each, product, rows, LISTED, stored, stride, panel, len(steps), steps.ctypes.data, transposed)
+        np.testing.assert_array_equal(out[:rows], (left[:rows] * kept) @ right.T + np.arange(PANEL))
 
 
 @pytest.mark.skipif(isa.MACHINE != "x86_64", reason="x86 intrinsics need an x86 build of LLVM")

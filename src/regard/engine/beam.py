@@ -1,6 +1,9 @@
 """Beam search, scored and stopped as transformers does it."""
 
+import functools
+import heapq
 import math
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -30,7 +33,7 @@ class BeamSearch(Search):
         self.costs = [0.0]
         self.finished: list[tuple[float, Beam, Literal["stop", "length"]]] = []  # best first
 
-    @property
+    @functools.cached_property
     def wanted(self) -> int:
         """Enough to fill every beam from one row, even if some of its best tokens end the text."""
         return self.rows * (2 if self.request.stops else 1) + len(self.request.end_tokens)
@@ -44,43 +47,49 @@ class BeamSearch(Search):
             self.rules.apply(row, self.sequence + unwind(beam)[0], len(self.sequence), normaliser)
 
     def advance(self, candidates: Candidates) -> None:
-        if max(map(len, candidates.tokens)) > (wanted := self.wanted):  # for another request's sake
-            candidates = candidates._replace(tokens=[tokens[:wanted] for tokens in candidates.tokens])
-        extensions = self.extensions(candidates)
-        check_score(-extensions[0][0] if not self.finished else 0.0)
-        forbidden, self.written = self._forbidden_ends(), self.written + 1
+        check_score(0.0 if self.finished else max(scores[0] for scores in candidates.scores))
+        extensions, forbidden = self.extensions(candidates), self._forbidden_ends()
+        self.written += 1
         if forbidden:
-            extensions = [extension for extension in extensions if extension[2] not in forbidden]
+            extensions = (extension for extension in extensions if extension[2] not in forbidden)
         kept, beams = self.select(extensions), self.beams
-        self.beams = [(token, logprob, beams[row]) for _, row, token, logprob in kept]
-        self.costs, self.parents, self.fed = [e[0] for e in kept], [e[1] for e in kept], [e[2] for e in kept]
-        if not kept or self.written == self.request.max_tokens or self.settled():
+        self.beams, self.costs, self.parents, self.fed = [], [], [], []
+        for cost, row, token, logprob in kept:
+            self.beams.append((token, logprob, beams[row]))
+            self.costs.append(cost)
+            self.parents.append(row)
+            self.fed.append(token)
+        if not kept or self.written == self.request.max_tokens or (self.finished and self.settled()):
             check_score(self.finished[0][0] if self.finished else -math.inf)
             self.results = [Hypothesis(*unwind(beam), score, reason) for score, beam, reason in self.finished]
 
-    def extensions(self, candidates: Candidates) -> list[Extension]:
-        """Every beam with each of its candidates, best first."""
-        rows = zip(range(len(self.costs)), self.costs, *candidates[:3], strict=True)
-        return sorted(
-            [
-                (cost - score, row, token, logprob)
-                for row, cost, tokens, scores, logprobs in rows
-                for token, score, logprob in zip(tokens, scores, logprobs)  # noqa: B905 (a keyword makes zip slow)
-            ]
-        )
+    def extensions(self, candidates: Candidates) -> Iterable[Extension]:
+        """Every beam with each of its candidates, best first. They are merged lazily, since few are looked at."""
+        (tokens, scores, logprobs, _), costs, wanted = candidates, self.costs, self.wanted
+        heads = [(cost - scores[row][0], row, 0) for row, cost in enumerate(costs)]
+        heapq.heapify(heads)
+        while heads:
+            cost, row, place = heads[0]
+            yield cost, row, tokens[row][place], logprobs[row][place]
+            if (place := place + 1) < wanted and place < len(tokens[row]):  # any more are for another request's sake
+                heapq.heapreplace(heads, (costs[row] - scores[row][place], row, place))
+            else:
+                heapq.heappop(heads)
 
-    def select(self, extensions: list[Extension]) -> list[Extension]:
+    def select(self, extensions: Iterable[Extension]) -> list[Extension]:
         """The extensions that go on. One that ends counts only if it is among the best `beams` of all."""
         kept, last = list[Extension](), self.written == self.request.max_tokens
         end_tokens, stops = self.request.end_tokens, self.request.stops
         for rank, extension in enumerate(extensions):
-            if len(kept) == self.rows or extension[0] == math.inf:
+            if extension[0] == math.inf:
                 break
             ends = extension[2] in end_tokens or bool(stops and self.meets_stop(extension))
             if (ends or last) and rank < self.rows:
                 self.finish(extension, "stop" if ends else "length")
             if not ends:
                 kept.append(extension)
+                if len(kept) == self.rows:
+                    break
         return kept
 
     def meets_stop(self, extension: Extension) -> bool:

@@ -1,6 +1,7 @@
 """Beam search in which given phrases must appear."""
 
 import math
+from collections.abc import Iterable
 from typing import Literal
 
 from regard.engine.beam import BeamSearch, Extension
@@ -36,18 +37,19 @@ class ConstrainedSearch(BeamSearch):
         self._fewest_missing = math.inf  # by any finished hypothesis
 
     def extensions(self, candidates: Candidates) -> list[Extension]:
-        extensions, rate = super().extensions(candidates), candidates.rate
+        extensions, rate = list(super().extensions(candidates)), candidates.rate
         self._spent.clear()
         for row, (state, cost, likeliest) in enumerate(zip(self._states, self.costs, candidates.tokens, strict=True)):
             if state.owed and likeliest[0] in self.request.end_tokens:
                 self._spent.add(row)
+            offered = likeliest[: self.wanted]
             for token in state.openings:
-                if rate and token not in likeliest:
+                if rate and token not in offered:
                     score, logprob = rate(row, token)
                     extensions.append((cost - score, row, token, logprob))
         return sorted(extensions)
 
-    def select(self, extensions: list[Extension]) -> list[Extension]:
+    def select(self, extensions: Iterable[Extension]) -> list[Extension]:
         room = self.request.max_tokens - self.written
         options = self._unfinished(extensions, room)
         options = [option for option in options if option[1].owed <= room] or options
@@ -62,7 +64,7 @@ class ConstrainedSearch(BeamSearch):
             self.needs = Needs.SCORES
         return [extension for extension, _ in kept]
 
-    def _unfinished(self, extensions: list[Extension], room: int) -> list[Option]:
+    def _unfinished(self, extensions: Iterable[Extension], room: int) -> list[Option]:
         """Finishes the extensions that end, if fewer than `rows` others are as complete and cheaper."""
         end_tokens, stops, states, after = (
             self.request.end_tokens,

@@ -141,13 +141,17 @@ class Runner:
         outputs = self._run((self._decode, wanted, needs, whole), *inputs, *self._context(step), *settings, *groups)
         chosen = [output[: len(sampling)] for output in outputs[-3 - whole :]] if needy else []
         others, done = iter(self._choose(needy, sampling, wanted, *chosen) if needy else ()), [0, 0, 0]
+        lists = {
+            need: [each.tolist() for each in outputs[2 * at : 2 * at + 2]]
+            for at, need in enumerate(needs)
+            if need < Needs.LOGITS
+        }
         for search, first, end in step.readers:
-            if search.needs is Needs.LOGITS:
-                found = next(others)
+            if (need := search.needs) in lists:
+                rows, (tokens, logprobs) = slice(done[need], done[need] + end - first), lists[need]
+                done[need], found = rows.stop, Candidates(tokens[rows], scores := logprobs[rows], scores)
             else:
-                rows, place = slice(done[search.needs], done[search.needs] + end - first), 2 * needs.index(search.needs)
-                done[search.needs] = rows.stop
-                found = Candidates(outputs[place][rows].tolist(), scores := outputs[place + 1][rows].tolist(), scores)
+                found = next(others)
             yield amended(found, search) if search.rules.amends else found
 
     def _context(self, step: Step) -> tuple[Input, ...]:

@@ -158,6 +158,7 @@ class Weights:
             outputs=rows // 2 if gated else rows,
             gated=gated,
             rectified=rectified,
+            listed_rows=product.listed_rows,
             weight_format=weight_format,
             row_format=row_format,
             tile=tile_address(product, self.isa),

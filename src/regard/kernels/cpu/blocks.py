@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from regard.kernels.cpu.access import list_nonzero, store
+from regard.kernels.cpu.access import list_nonzero, load, store
 from regard.kernels.cpu.formats import Matrix, encode
 from regard.kernels.cpu.kernel import Bytes, Floats, Ints, inline
 from regard.kernels.cpu.machine import (
@@ -14,25 +14,26 @@ from regard.kernels.cpu.machine import (
     at,
 )
 from regard.kernels.cpu.rows import Rows, row_of
-from regard.kernels.cpu.tasks import ceil_div
-from regard.kernels.cpu.tiles import TILE_ROWS
-from regard.kernels.cpu.vector import LANES, splat
+from regard.kernels.cpu.tasks import TEAM_SIZE, ceil_div, claim, scratch, shared_scratch
+from regard.kernels.cpu.tiles import LISTED_ROWS, TILE_ROWS
+from regard.kernels.cpu.vector import LANES, either_bits, splat
 
 MAX_INPUTS = 1 << 16
 MAX_BLOCK_ROWS = 32 * TILE_ROWS
 BLOCK_BYTES = 384 << 10  # of encoded rows, which should stay in the level-2 cache
-SHARED_ROWS = 4 * TILE_ROWS  # with this many rows a thread, it pays to split the rows and share the weights
-WIDEST_SHARED = 24  # outputs for each row, beyond which reading all the weights costs more than encoding all the rows
+OWN_ROWS = 8 * TILE_ROWS  # for each thread, from which their arithmetic hides the reading of all the weights
+WIDEST_SHARED = 24  # outputs for each row, beyond which it is cheaper still to split the weights
 SPARSE_UNDER = 0.35  # the share of non-zero steps below which listing them beats multiplying all
+UNION_UNDER = 0.75  # the same, where several rows share a list
 
 # Places in a thread's scratch, in floats. The encoded rows, and their lists, take up to TILE_ROWS * MAX_INPUTS.
 ROW_SCALES = 0
 ROW_SHIFTS = ROW_SCALES + MAX_BLOCK_ROWS
-LIST_STARTS = ROW_SHIFTS + MAX_BLOCK_ROWS
-SPARE = LIST_STARTS + 2 * MAX_BLOCK_ROWS
-ENCODED = SPARE + MAX_INPUTS
+LIST_LENGTHS = ROW_SHIFTS + MAX_BLOCK_ROWS
+SPARE = LIST_LENGTHS + 2 * MAX_BLOCK_ROWS
+ENCODED = SPARE + MAX_INPUTS + LANES
 LISTS = ENCODED + TILE_ROWS * (MAX_INPUTS + LANES)
-BLOCK_END = LISTS + TILE_ROWS * MAX_INPUTS + LANES
+BLOCK_END = LISTS + TILE_ROWS * (MAX_INPUTS + 2 * LANES)
 
 
 class Projection(NamedTuple):
@@ -62,36 +63,92 @@ def depth_of(matrix: Matrix) -> int:
 
 
 @inline
-def encoded_row(matrix: Matrix, room: Floats, row: int) -> Bytes:
-    return at(as_bytes(at(room, ENCODED)), row * encoded_stride(matrix))
+def encoded_row(matrix: Matrix, block: Floats, row: int) -> Bytes:
+    return at(as_bytes(at(block, ENCODED)), row * encoded_stride(matrix))
+
+
+@inline
+def _most_rows(matrix: Matrix) -> int:
+    return max(1, min(MAX_BLOCK_ROWS, BLOCK_BYTES // encoded_stride(matrix)) // TILE_ROWS) * TILE_ROWS
+
+
+@inline
+def _splits_rows(projection: Projection, threads: int) -> bool:
+    """Whether each thread is to have rows of its own, and read all the weights."""
+    rows = projection.rows[0]
+    return bool(rows >= OWN_ROWS * threads and projection.matrix.outputs < WIDEST_SHARED * rows)
 
 
 @inline
 def block_height(projection: Projection, threads: int) -> int:
     """How many rows to take at a time, in blocks that divide evenly among the threads."""
-    rows, matrix = projection.rows[0], projection.matrix
-    tiles = max(1, min(MAX_BLOCK_ROWS, BLOCK_BYTES // encoded_stride(matrix)) // TILE_ROWS)
-    blocks = max(1, ceil_div(rows, tiles * TILE_ROWS))
-    if rows >= SHARED_ROWS * threads and matrix.outputs < WIDEST_SHARED * rows:
+    rows = projection.rows[0]
+    blocks = max(1, ceil_div(rows, _most_rows(projection.matrix)))
+    if _splits_rows(projection, threads):
         blocks = ceil_div(blocks, threads) * threads
     return max(1, ceil_div(rows, blocks))
 
 
 @inline
-def encode_block(projection: Projection, first: int, count: int, room: Floats) -> bool:
-    """Puts some rows in the scratch, in the matrix's format. Says whether their non-zero steps are listed there."""
-    matrix, lists, starts = projection.matrix, as_words(at(room, LISTS)), as_words(at(room, LIST_STARTS))
-    listed, depth, sparse = 0, depth_of(matrix), bool(matrix.rectified)
-    for row in range(count):
-        x, out = row_of(projection.x, first + row), encoded_row(matrix, room, row)
+def encode_together(projection: Projection, worker: Ints) -> bool:
+    """If all threads will multiply the same block, they share out its encoding, into the shared scratch."""
+    rows, threads = projection.rows[0], worker[TEAM_SIZE]
+    if threads == 1 or rows <= LISTED_ROWS or block_height(projection, threads) < rows:
+        return False
+    for task in claim(worker, ceil_div(rows, LISTED_ROWS)):
+        top = task * LISTED_ROWS
+        encode_rows(projection, 0, (top, min(rows, top + LISTED_ROWS)), scratch(worker), shared_scratch(worker))
+    return True
+
+
+@inline
+def encode_rows(projection: Projection, first: int, span: tuple[int, int], room: Floats, block: Floats) -> None:
+    """Puts a span of the block that starts at row `first` in the matrix's format, and lists its steps after a ReLU."""
+    matrix, together = projection.matrix, projection.matrix.listed_rows
+    for row in range(span[0], span[1]):
+        x, out = row_of(projection.x, first + row), encoded_row(matrix, block, row)
         scale, shift = encode(matrix, x, False, matrix.balance, at(room, SPARE), out)
-        room[ROW_SCALES + row], room[ROW_SHIFTS + row] = scale * projection.scale, shift * projection.scale
-        if sparse:
-            starts[row] = listed
-            listed += _list_steps(matrix, out, at(lists, listed))
-            sparse = listed < SPARSE_UNDER * depth * count
-    starts[count] = listed
-    return sparse
+        block[ROW_SCALES + row], block[ROW_SHIFTS + row] = scale * projection.scale, shift * projection.scale
+        if matrix.rectified and ((row + 1) % together == 0 or row + 1 == span[1]):
+            group = row // together
+            union = _union(matrix, block, (group * together, row + 1), at(room, SPARE))
+            as_ints(at(block, LIST_LENGTHS))[group] = _list_steps(matrix, union, step_list(matrix, block, group))
+
+
+@inline
+def step_list(matrix: Matrix, block: Floats, group: int) -> Ints:
+    return at(as_words(block), LISTS + group * (depth_of(matrix) + 2 * LANES))
+
+
+@inline
+def list_length(block: Floats, group: int) -> int:
+    length: int = as_ints(at(block, LIST_LENGTHS))[group]
+    return length
+
+
+@inline
+def listed_steps(matrix: Matrix, block: Floats, count: int) -> int:
+    """How many steps the block's lists have in all, or 0 if it is better multiplied whole."""
+    listed, groups = 0, ceil_div(count, matrix.listed_rows) if matrix.rectified else 0
+    for group in range(groups):
+        listed += list_length(block, group)
+    return (
+        listed if listed < (SPARSE_UNDER if matrix.listed_rows == 1 else UNION_UNDER) * depth_of(matrix) * groups else 0
+    )
+
+
+@inline
+def _union(matrix: Matrix, block: Floats, span: tuple[int, int], spare: Floats) -> Bytes:
+    """A row that is zero only where all of these are."""
+    first = encoded_row(matrix, block, span[0])
+    if span[1] == span[0] + 1:
+        return first
+    for index in range(0, depth_of(matrix), LANES):
+        bits = load(as_floats(first), index, LANES)
+        for row in range(span[0] + 1, span[1]):
+            bits = either_bits(bits, load(as_floats(encoded_row(matrix, block, row)), index, LANES))
+        store(spare, index, bits)
+    return as_bytes(spare)
 
 
 @inline

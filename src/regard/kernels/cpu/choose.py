@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from regard.kernels.cpu.access import load_before, store
-from regard.kernels.cpu.blocks import Projection, encode_block
+from regard.kernels.cpu.blocks import Projection, encode_rows
 from regard.kernels.cpu.kernel import Floats, Ints, Kernel, inline
 from regard.kernels.cpu.linear import SCRATCH_END
 from regard.kernels.cpu.machine import address_of, as_bytes, as_ints, at
@@ -45,7 +45,7 @@ def _row_in(call: ChooseCall, room: Floats) -> Row:
 @inline
 def _settle_best(row: Row, number: int) -> float:
     """Settles the best few, which shows how far off the preview is. Returns the softmax's log-sum."""
-    encode_block(row.exact, number, 1, row.room)
+    encode_rows(row.exact, number, (0, 1), row.room, row.room)
     for index in range(0, row.size, WIDE):
         store(row.is_settled, index, splat(0.0, WIDE))
     clear(row.finalists, 1 + ALWAYS)

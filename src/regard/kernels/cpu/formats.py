@@ -36,6 +36,7 @@ class Matrix(NamedTuple):
     outputs: int
     gated: int  # if so, a panel holds 32 gates and then their 32 values
     rectified: int  # if so, its inputs come from a ReLU
+    listed_rows: int  # that then share a list of the steps at which any is not zero
     weight_format: int
     row_format: int
     tile: int

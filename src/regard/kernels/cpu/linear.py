@@ -1,6 +1,7 @@
 """`activation(scale * x @ W.T + bias) + residual` in one pass over packed weights.
 
 A task multiplies one block of rows by one panel. A thread encodes a block once, and keeps it while it can.
+With few rows there is just one block, which all threads encode together.
 """
 
 from typing import NamedTuple
@@ -8,18 +9,20 @@ from typing import NamedTuple
 from regard.kernels.cpu.access import load, load_before, store, store_before
 from regard.kernels.cpu.blocks import (
     BLOCK_END,
-    LIST_STARTS,
-    LISTS,
     MAX_BLOCK_ROWS,
     ROW_SCALES,
     ROW_SHIFTS,
     Projection,
     block_height,
     depth_of,
-    encode_block,
+    encode_rows,
+    encode_together,
     encoded_row,
     encoded_stride,
     is_narrow,
+    list_length,
+    listed_steps,
+    step_list,
 )
 from regard.kernels.cpu.formats import BYTE, NIBBLE
 from regard.kernels.cpu.functions import GELU, activate, rough_gelu
@@ -29,14 +32,13 @@ from regard.kernels.cpu.machine import (
     address_of,
     as_bytes,
     as_floats,
-    as_words,
     at,
     call_address,
     prefetch,
 )
 from regard.kernels.cpu.nibbles import nibble_bytes
 from regard.kernels.cpu.rows import Rows, prefetch_rows, row_of, rows_from
-from regard.kernels.cpu.tasks import AHEAD, AHEAD_END, TEAM_SIZE, ceil_div, claim, own_share, scratch
+from regard.kernels.cpu.tasks import AHEAD, AHEAD_END, TEAM_SIZE, ceil_div, claim, own_share, scratch, shared_scratch
 from regard.kernels.cpu.tiles import LISTED, PANEL, PANEL_VECTORS, STEP_BYTES, STREAMING, TILE_ROWS, TileCall
 from regard.kernels.cpu.vector import LANES, first_half, fma, from_integer_bits, high_bfloats, low_bfloats, second_half
 
@@ -60,7 +62,14 @@ class LinearCall(NamedTuple):
 
 @inline
 def multiply_panel(
-    projection: Projection, panel: int, count: int, room: Floats, out: Rows, residual: Rows, following: int
+    projection: Projection,
+    panel: int,
+    count: int,
+    block: Floats,
+    room: Floats,
+    out: Rows,
+    residual: Rows,
+    following: int,
 ) -> None:
     """Multiplies the encoded block by one panel, and finishes each tile while its sums are in the nearest cache.
 
@@ -86,7 +95,7 @@ def multiply_panel(
             tile, weights = matrix.wide_tile, as_bytes(at(room, WIDENED))
         for top in range(0, count, TILE_ROWS):
             rows, sums = min(TILE_ROWS, count - top), at(room, SUMS + (top * PANEL if stretch < depth else 0))
-            left = at(encoded_row(matrix, room, top), 4 * done << is_narrow(matrix))
+            left = at(encoded_row(matrix, block, top), 4 * done << is_narrow(matrix))
             start, start_stride = (sums, STEP_BYTES) if done else (at(matrix.starts, panel * PANEL), 0)
             if last:
                 prefetch_rows(rows_from(residual, top), rows, panel * PANEL)
@@ -96,24 +105,30 @@ def multiply_panel(
             call_address(tile, call)
             ahead = at(ahead, turns * pace)
             if last:
-                _finish(projection, panel, sums, at(room, top), rows, rows_from(out, top), rows_from(residual, top))
+                _finish(projection, panel, sums, at(block, top), rows, rows_from(out, top), rows_from(residual, top))
         done += steps
 
 
 @inline
-def _multiply_listed(projection: Projection, panel: int, count: int, room: Floats, out: Rows, residual: Rows) -> None:
-    """Like `multiply_panel`, for a block that is mostly zeros: each row takes only its listed steps."""
-    matrix, starts, sums = projection.matrix, as_words(at(room, LIST_STARTS)), at(room, SUMS)
-    size, start = depth_of(matrix) * STEP_BYTES, at(matrix.starts, panel * PANEL)
-    weights = at(matrix.panels, panel * size)
-    pace = min(CACHE_LINE, ceil_div(size, starts[count])) if count > TILE_ROWS else 0  # a few rows need few weights
+def _multiply_listed(
+    projection: Projection, panel: int, count: int, block: Floats, room: Floats, out: Rows, residual: Rows, listed: int
+) -> None:
+    """Like `multiply_panel`, for a block that is mostly zeros: a few rows at a time take their listed steps."""
+    matrix, sums, together = projection.matrix, at(room, SUMS), projection.matrix.listed_rows
+    size, start, stride = depth_of(matrix) * STEP_BYTES, at(matrix.starts, panel * PANEL), encoded_stride(matrix)
+    weights, ahead = at(matrix.panels, panel * size), at(matrix.panels, (panel + 1) * size)
+    pace = min(CACHE_LINE, ceil_div(size, listed)) if count > TILE_ROWS else 0  # a few rows need few weights
     _prefetch_columns(projection, panel)
-    for row in range(count):
-        prefetch_rows(rows_from(residual, row), 1, panel * PANEL)
-        left, steps = encoded_row(matrix, room, row), at(room, LISTS + starts[row])
-        listed, ahead = starts[row + 1] - starts[row], at(weights, size + starts[row] * pace)
-        call_address(matrix.tile, TileCall(1, LISTED, left, steps, weights, listed, start, 0, sums, 0, ahead, pace))
-        _finish(projection, panel, sums, at(room, row), 1, rows_from(out, row), rows_from(residual, row))
+    for group in range(ceil_div(count, together)):
+        top, rows = group * together, min(together, count - group * together)
+        prefetch_rows(rows_from(residual, top), rows, panel * PANEL)
+        left, steps, depth = encoded_row(matrix, block, top), step_list(matrix, block, group), list_length(block, group)
+        call = TileCall(
+            rows, LISTED, left, stride, weights, depth, start, address_of(steps), sums, STEP_BYTES, ahead, pace
+        )
+        call_address(matrix.tile, call)
+        ahead = at(ahead, depth * pace)
+        _finish(projection, panel, sums, at(block, top), rows, rows_from(out, top), rows_from(residual, top))
 
 
 @inline
@@ -148,7 +163,7 @@ def _prefetch_columns(projection: Projection, panel: int) -> None:
 
 @inline
 def _finish(
-    projection: Projection, panel: int, sums: Floats, room: Floats, rows: int, out: Rows, residual: Rows
+    projection: Projection, panel: int, sums: Floats, block: Floats, rows: int, out: Rows, residual: Rows
 ) -> None:
     matrix = projection.matrix
     scales, bias = load(matrix.scales, panel * PANEL, PANEL), load(projection.bias, panel * PANEL, PANEL)
@@ -156,7 +171,7 @@ def _finish(
         y = load(sums, row * PANEL, PANEL)
         if matrix.row_format == BYTE:
             y = from_integer_bits(y)
-        y = fma(y * scales, room[ROW_SCALES + row], bias + room[ROW_SHIFTS + row])
+        y = fma(y * scales, block[ROW_SCALES + row], bias + block[ROW_SHIFTS + row])
         if matrix.gated:
             gated, column = activate(first_half(y), projection.activation) * second_half(y), panel * PANEL // 2
             if address_of(residual.data):
@@ -174,18 +189,24 @@ def _finish(
 def linear(call: LinearCall, worker: Ints) -> None:
     projection, room = call.projection, scratch(worker)
     rows, panels = projection.rows[0], projection.matrix.panel_count
-    height, encoded, sparse = block_height(projection, worker[TEAM_SIZE]), -1, False
-    tasks = ceil_div(rows, height) * panels
+    height, is_shared = block_height(projection, worker[TEAM_SIZE]), encode_together(projection, worker)
+    tasks, block, encoded, listed = (
+        ceil_div(rows, height) * panels,
+        shared_scratch(worker) if is_shared else room,
+        -1,
+        0,
+    )
     for task in claim(worker, tasks):
         first = task // panels * height
         count = min(height, rows - first)
         if first != encoded:
-            encoded, sparse = first, encode_block(projection, first, count, room)
+            encode_rows(projection, first, (0, 0 if is_shared else count), room, block)
+            encoded, listed = first, listed_steps(projection.matrix, block, count)
         out, residual = rows_from(call.out, first), rows_from(call.residual, first)
-        if sparse:
-            _multiply_listed(projection, task % panels, count, room, out, residual)
+        if listed:
+            _multiply_listed(projection, task % panels, count, block, room, out, residual, listed)
         else:
-            following = (
-                worker[AHEAD] if task + 1 == own_share(worker, tasks)[1] and worker[AHEAD] < worker[AHEAD_END] else 0
+            is_last = task + 1 == own_share(worker, tasks)[1] and worker[AHEAD] < worker[AHEAD_END]
+            multiply_panel(
+                projection, task % panels, count, block, room, out, residual, worker[AHEAD] if is_last else 0
             )
-            multiply_panel(projection, task % panels, count, room, out, residual, following)

@@ -3,14 +3,14 @@
 import math
 from typing import NamedTuple
 
-from regard.kernels.cpu.blocks import Projection, block_height, encode_block
+from regard.kernels.cpu.blocks import Projection, block_height, encode_rows, encode_together
 from regard.kernels.cpu.formats import BYTE
 from regard.kernels.cpu.kernel import Floats, Ints, Kernel, inline
 from regard.kernels.cpu.linear import SCRATCH_END, multiply_panel
 from regard.kernels.cpu.machine import address_of, as_floats, at
 from regard.kernels.cpu.ranking import Ranking, clear, list_of, offer, summarise
 from regard.kernels.cpu.rows import TASK_ROWS, Rows, task_rows
-from regard.kernels.cpu.tasks import ID, TEAM_SIZE, ceil_div, claim, scratch
+from regard.kernels.cpu.tasks import ID, TEAM_SIZE, ceil_div, claim, scratch, shared_scratch
 from regard.kernels.cpu.tiles import PANEL
 from regard.kernels.cpu.vector import LANES, WIDE
 
@@ -59,17 +59,19 @@ def predict(call: PredictCall, worker: Ints) -> None:
     spans, height, encoded = ceil_div(vocabulary, SPAN) - call.skipped, block_height(projection, threads), -1
     for thread in claim(worker, threads):
         clear(list_of(call.shortlists, thread * rows, count), rows * count)
+    is_shared = encode_together(projection, worker)
+    block = shared_scratch(worker) if is_shared else room
     for task in claim(worker, ceil_div(rows, height) * spans):
         first, span = task // spans * height, task % spans
-        block, first_token = min(height, rows - first), (call.skipped + span) * SPAN
+        taken, first_token = min(height, rows - first), (call.skipped + span) * SPAN
         tokens = min(SPAN, vocabulary - first_token)
-        if first != encoded:
-            encode_block(projection, first, block, room)
+        if first != encoded and not is_shared:
+            encode_rows(projection, first, (0, taken), room, block)
             encoded = first
         out = Rows(at(room, LOGITS - first_token), LOGITS_STRIDE)
         for panel in range(first_token // PANEL, ceil_div(first_token + tokens, PANEL)):
-            multiply_panel(projection, panel, block, room, out, Rows(as_floats(0), 0), 0)
-        for row in range(first, first + block):
+            multiply_panel(projection, panel, taken, block, room, out, Rows(as_floats(0), 0), 0)
+        for row in range(first, first + taken):
             logits = at(room, LOGITS + (row - first) * LOGITS_STRIDE)
             shortlist = list_of(call.shortlists, worker[ID] * rows + row, count)
             peak, total = summarise(logits, first_token, tokens, shortlist, count, projection.matrix.row_format == BYTE)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from regard.kernels.cpu.blocks import Projection, encode_block
+from regard.kernels.cpu.blocks import Projection, encode_rows
 from regard.kernels.cpu.kernel import Floats, Ints, Kernel
 from regard.kernels.cpu.linear import multiply_column
 from regard.kernels.cpu.ranking import Ranking, clear, list_of, offer
@@ -28,7 +28,7 @@ def rescore(call: RescoreCall, worker: Ints) -> None:
     room, wanted = scratch(worker), call.wanted
     for row in claim(worker, call.projection.rows[0]):
         shortlist, best = list_of(call.shortlist, row, call.listed), list_of(call.best, row, wanted)
-        encode_block(call.projection, row, 1, room)
+        encode_rows(call.projection, row, (0, 1), room, room)
         clear(best, wanted)
         total, error = 1.0, 0.0
         for place in range(call.listed):

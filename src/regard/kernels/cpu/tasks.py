@@ -34,7 +34,7 @@ SCRATCH_FLOATS = 1 << 21  # private to each thread
 
 # Words of the board that all threads share. Contended ones are two cache lines apart.
 SPACING = 2 * CACHE_LINE // 8
-DOOR, PROGRAM, THREADS = range(3)
+DOOR, PROGRAM, THREADS, LEADERS_SCRATCH = range(4)
 CURSORS = SPACING  # by thread: the next task of its share
 FINISHED = CURSORS + MAX_THREADS * SPACING  # by thread: how many tasks it has done
 BOARD_WORDS = FINISHED + MAX_THREADS * SPACING
@@ -58,6 +58,12 @@ IDLE_PREFETCH_BYTES = 192 << 10
 @inline
 def scratch(worker: Ints) -> Floats:
     return as_floats(worker[SCRATCH])
+
+
+@inline
+def shared_scratch(worker: Ints) -> Floats:
+    """The first thread's, which stays in a kernel until all of its tasks are finished."""
+    return as_floats(as_ints(worker[BOARD])[LEADERS_SCRATCH])
 
 
 @inline
@@ -185,6 +191,7 @@ def take_part(call: Meeting, worker: Ints) -> None:
     if worker[ID] == 0:
         for thread in range(board[THREADS]):
             board[CURSORS + thread * SPACING] = board[FINISHED + thread * SPACING] = 0
+        board[LEADERS_SCRATCH] = worker[SCRATCH]
         atomic_add(door, NEXT_PROGRAM + OPEN)
         run_program(board, worker)
         atomic_add(door, -OPEN)

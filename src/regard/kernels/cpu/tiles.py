@@ -27,7 +27,8 @@ STEP_BYTES = 4 * PANEL  # one word of each of a panel's columns
 # A tile's `form` is its number of columns in sixteens, from 1 to PANEL_VECTORS, or one of three full-width forms.
 STREAMING = PANEL_VECTORS + 1  # prefetches four lines at each step, not one
 WISHFUL = PANEL_VECTORS + 2  # `ahead` is a list of the addresses to prefetch, which is `pace` long
-LISTED = PANEL_VECTORS + 3  # one row, and only the `depth` steps that are listed, as 32-bit numbers, at `left_stride`
+LISTED = PANEL_VECTORS + 3  # takes only the `depth` steps that are listed, as 32-bit numbers, at `start_stride`
+LISTED_ROWS = 4  # at most
 
 
 class TileCall(NamedTuple):
@@ -66,6 +67,11 @@ class Product(enum.Enum):
     def of_bytes(self) -> bool:
         return self in (Product.BYTE, Product.NIBBLE)
 
+    @property
+    def listed_rows(self) -> int:
+        """That share a list. One row of bytes has too little arithmetic for the weights that it loads."""
+        return LISTED_ROWS if self is Product.BYTE else 1
+
     def other_forms(self, transposed: bool) -> tuple[int, ...]:
         """Only those that some kernel calls, since each takes time to compile."""
         trains = self in (Product.FLOAT, Product.BFLOAT, Product.SHORT)
@@ -101,7 +107,7 @@ def tile_module(product: Product, isa: InstructionSet, transposed: bool = False)
     done = function.append_basic_block()
     switch = builder.switch(builder.add(builder.mul(arguments["form"], I64(TILE_ROWS)), arguments["rows"]), done)
     for form in [*range(1, PANEL_VECTORS + 1), *product.other_forms(transposed)]:
-        for rows in range(1, 2 if form == LISTED else TILE_ROWS + 1):
+        for rows in range(1, 1 + (product.listed_rows if form == LISTED else TILE_ROWS)):
             builder.position_at_end(function.append_basic_block())
             switch.add_case(I64(form * TILE_ROWS + rows), builder.block)
             _Tile(builder, arguments, product, isa, form, transposed).emit(rows)
@@ -145,9 +151,13 @@ class _Tile:
         cells = [(row, column) for row in range(rows) for column in columns]
 
         def cell(name: str, row: int, column: int) -> Any:
-            return self.pointer(
-                name, self.sums, (I64(row), self.arguments[f"{name}_stride"]), (I64(column), I64(width))
-            )
+            stride = self.arguments[f"{name}_stride"]
+            if (name, self.form) == (
+                "start",
+                LISTED,
+            ):  # a zero that LLVM cannot see, or it would copy sums at each step
+                stride = builder.ashr(stride, I64(63))
+            return self.pointer(name, self.sums, (I64(row), stride), (I64(column), I64(width)))
 
         initial = {place: builder.load(cell("start", *place), align=4) for place in cells}
         before, loop, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
@@ -157,7 +167,7 @@ class _Tile:
         carried = {place: builder.phi(self.sums) for place in cells}
         sums, step = dict(carried), turn
         if self.form == LISTED:
-            step = builder.zext(builder.load(self.pointer("left_stride", I32, (turn, I64(4)))), I64)
+            step = builder.zext(builder.load(self.pointer("start_stride", I32, (turn, I64(4)))), I64)
         for part, weights in enumerate(self.weights(step, columns)):
             for row in range(rows):
                 left = self.left(row, step, part)

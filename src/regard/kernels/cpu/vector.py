@@ -136,6 +136,10 @@ def _on_bits(builder: Any, x: Any, instruction: Any, constant: int) -> Any:
     return builder.bitcast(instruction(builder.bitcast(x, words_like(x)), words_like(x)(constant)), x.type)
 
 
+def _either_bits(builder: Any, a: Any, b: Any) -> Any:
+    return builder.bitcast(builder.or_(builder.bitcast(a, words_like(a)), builder.bitcast(b, words_like(b))), a.type)
+
+
 def _pair(builder: Any, low: Any, high: Any, half: int) -> Any:
     """Words made of one half of each of two floats: 0 for their low halves, and 1 for their high ones."""
     words = words_like(low)
@@ -157,6 +161,7 @@ square_root = _lanewise(lambda builder, x: call_intrinsic(builder, f"llvm.sqrt.v
 hadamard = _lanewise(_hadamard)  # across the lanes, unnormalised: twice over, it multiplies by their number
 keep_first = _lanewise(_keep_first)  # (x, count, rest): the first `count` lanes of x, then those of `rest`
 where_at_least = _lanewise(_where_at_least)  # (x, floor, value): `value` where x reaches the floor, else zero
+either_bits = _lanewise(_either_bits)
 low_bits_as_exponent = _lanewise(lambda builder, x: _on_bits(builder, x, builder.shl, 23))
 low_bfloats = _lanewise(lambda builder, x: _on_bits(builder, x, builder.shl, 16))  # of the pair in each lane
 high_bfloats = _lanewise(lambda builder, x: _on_bits(builder, x, builder.and_, -0x10000))
