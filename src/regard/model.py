@@ -16,6 +16,7 @@ from regard.checkpoints.load import Checkpoint, read_checkpoint
 from regard.checkpoints.memory import check_memory
 from regard.data.files import checked_path
 from regard.data.tokenizer import Tokenizer
+from regard.engine.cache import head_bytes_for
 from regard.engine.engine import Engine
 from regard.errors import RegardError
 from regard.inspect.alignment import Alignment, align
@@ -29,7 +30,7 @@ from regard.kernels.cpu import isa
 from regard.kernels.cpu.team import MAX_THREADS, default_threads
 from regard.ops.cuda.device import Gpu, choose_gpu
 from regard.ops.cuda.weights import GpuWeights
-from regard.ops.weights import Precision, Weights
+from regard.ops.weights import WHOLE_NUMBERS, Precision, Weights
 from regard.spec import Options, Spec, preset
 from regard.spec.part import checked
 from regard.tasks.generate import Prompt
@@ -68,7 +69,8 @@ class Model(Tasks):
         read, rounded = self._checkpoint.read, self._checkpoint.rounded
         vocabulary = [part.weight for part in (module.embedding, module.head) if part]
         on_gpu = GpuWeights(self._gpu, self.precision, read) if self._gpu else None
-        return Weights(self.precision, isa.chosen(), self.threads, read, tied, vocabulary, rounded), on_gpu
+        head_bytes = head_bytes_for(module, read) if self.precision in WHOLE_NUMBERS else 1
+        return Weights(self.precision, isa.chosen(), self.threads, read, tied, vocabulary, rounded, head_bytes), on_gpu
 
     def _new_runtime(self) -> Runtime:
         weights, on_gpu = self._weights

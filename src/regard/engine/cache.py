@@ -5,7 +5,7 @@ guess is taken back, without copying anything.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,19 @@ from regard.ops.weights import WHOLE_NUMBERS, Precision
 
 _FIRST_BYTES = 256 << 20  # reserved, not touched; room to spare keeps regrowth, and so re-recording, rare
 _FIRST_GPU_BYTES = 16 << 20  # where all that is reserved is taken
+LARGEST_KEY_BIAS = 2.0  # root mean square in a head. Rounding to a byte then moves a typical score by a hundredth
+
+
+def head_bytes_for(module: torch.nn.Module, read: Callable[[Tensor], Tensor]) -> int:
+    """To how many bytes attention may round. Training does not hold back a bias that all keys share, since a softmax
+    ignores it, and in some models it grows until eight bits have no room for anything else."""
+    for layer in module.modules():
+        bias, rows = layer.key_bias if isinstance(layer, Attention) else (None, slice(0))
+        if bias is not None:
+            heads = read(bias)[rows].float().numpy().reshape(-1, layer.head_size)
+            if np.square(heads).mean(1).max() > LARGEST_KEY_BIAS**2:
+                return 2
+    return 1
 
 
 class Form(NamedTuple):
@@ -37,11 +50,11 @@ class Form(NamedTuple):
         return cls((2, layer.kv_heads, layer.head_size), dtype)
 
     @classmethod
-    def on_cpu(cls, layer: Attention, precision: Precision) -> "Form":
+    def on_cpu(cls, layer: Attention, precision: Precision, head_bytes: int = 1) -> "Form":
         heads, size = layer.kv_heads, layer.head_size
         may_round = layer.has_opaque_cache and not layer.rule.euclidean
         if precision in WHOLE_NUMBERS and may_round and has_attention_kernel(layer.heads, heads, size, layer.rule):
-            return cls((2, heads, rounded_bytes(size, 1)), torch.int8)
+            return cls((2, heads, rounded_bytes(size, head_bytes)), torch.int8)
         return cls.of(layer, torch.float32 if precision == "float32" else torch.bfloat16)
 
     @property

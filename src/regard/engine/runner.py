@@ -74,7 +74,7 @@ class Runner:
             self.cache, self.source_cache = (
                 GpuCache(layers, weights.dtype, weights.gpu)
                 if isinstance(weights, GpuWeights)
-                else Cache({layer: Form.on_cpu(layer, weights.precision) for layer in layers})
+                else Cache({layer: Form.on_cpu(layer, weights.precision, weights.head_bytes) for layer in layers})
                 for layers in (own, self._cross)
             )
             self.states = StateStore([layer for layer in mixers if layer.state_size], self.cache.links.device)

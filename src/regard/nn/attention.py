@@ -31,6 +31,11 @@ class Attention(Mixer):
         """Whether only `ops.attention` reads the cached keys and values, which may then be kept in any form."""
         return True
 
+    @property
+    def key_bias(self) -> tuple[Tensor | None, slice]:
+        """The parameter, and the keys' part of it."""
+        raise NotImplementedError
+
     def split_heads(self, x: Tensor, *counts: int) -> tuple[Tensor, ...]:
         return ops.split_heads(x, self.head_size, list(counts))
 
@@ -88,6 +93,10 @@ class SelfAttention(Attention):
     def has_opaque_cache(self) -> bool:
         return type(self).attend is SelfAttention.attend
 
+    @property
+    def key_bias(self) -> tuple[Tensor | None, slice]:
+        return self.qkv.bias, slice(self.heads * self.head_size, (self.heads + self.kv_heads) * self.head_size)
+
     def cached(self, layout: Layout, keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:
         """The keys and values to attend to: these, or with a cache, all that it holds once these are added."""
         if layout.cache is None or layout.slots is None:
@@ -127,6 +136,10 @@ class CrossAttention(Attention):
         self.query = Linear(width, self.heads * self.head_size, attention.bias)
         self.key_value = Linear(width, 2 * self.kv_heads * self.head_size, attention.bias)
         self.has_matrix = not isinstance(attention.pattern, spec.Bottleneck)
+
+    @property
+    def key_bias(self) -> tuple[Tensor | None, slice]:
+        return self.key_value.bias, slice(self.kv_heads * self.head_size)
 
     def read(self, source: Tensor) -> tuple[Tensor, ...]:
         """The keys and values of the encoder's output. Decoding caches them, once for each source."""

@@ -237,8 +237,8 @@ class CpuBackend:
         if not (cache.is_contiguous() and all(_fits(x, len(slots), heads, size) for x in (keys, values))):
             return NotImplemented
         if is_rounded:
-            fits = cache.shape[2:] == (heads, rounded_bytes(size, BYTE))
-            return self._round(cache, slots, keys, values, BYTE) if fits else NotImplemented
+            fits = cache.shape[2:] == (heads, rounded_bytes(size, self._weights.head_bytes))
+            return self._round(cache, slots, keys, values, self._weights.head_bytes) if fits else NotImplemented
         rows, width = self._tape.count(slots), cache.stride(1)
         call = rowwise.RememberCall(rows, slots, width, _rows(keys), _rows(values), cache, cache.element_size())
         return self._tape.add(rowwise.remember, call)
@@ -264,7 +264,7 @@ class CpuBackend:
         precision, is_paired = self._weights.precision, self._weights.isa.bfloat_dot
         product = Product.BFLOAT if precision != "float32" and is_paired else Product.FLOAT
         if precision in WHOLE_NUMBERS and keys.dtype != torch.bfloat16 and not rule.euclidean:
-            product = Product.BYTE
+            product = Product.BYTE if self._weights.head_bytes == BYTE else Product.SHORT
         if dropout or (call := self.attention_call(queries, keys, values, segments, rule, bias, product)) is None:
             return NotImplemented
         self._tape.add(attention.attention, call)
@@ -284,9 +284,9 @@ class CpuBackend:
         if not (_fits(queries, None, None, None) and keys.dim() == 3):
             return None
         (_, heads, size), kv_heads, number_bytes = queries.shape, keys.shape[1], _ROUNDED_BYTES.get(product, 0)
-        is_stored = keys.dtype == torch.int8 and product is Product.BYTE
+        is_stored = keys.dtype == torch.int8 and number_bytes > 0
         dtype = keys.dtype if is_stored or (keys.dtype == torch.bfloat16 and not number_bytes) else torch.float32
-        stored_size = rounded_bytes(size, BYTE) if is_stored else size
+        stored_size = rounded_bytes(size, number_bytes) if is_stored else size
         if not all(_fits(x, len(keys), kv_heads, stored_size, dtype=dtype) for x in (keys, values)):
             return None
         if not has_attention_kernel(heads, kv_heads, size, rule):

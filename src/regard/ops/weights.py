@@ -45,7 +45,7 @@ class Weights:
     `read` gives a parameter's values, which may still be on disk. `tied` are the tables that also serve as
     matrices: those are kept as panels only, and looked up there. They and the `delicate` ones stay in int8 when the
     rest are in int4. `saved` reads a parameter that was stored rounded, which is packed just as it is. It gives None
-    if the parameter has changed since.
+    if the parameter has changed since. In int8 and int4, attention rounds its numbers to `head_bytes` each.
     """
 
     def __init__(
@@ -57,8 +57,9 @@ class Weights:
         tied: Collection[Tensor] = (),
         delicate: Collection[Tensor] = (),
         saved: Mapping[Tensor, Callable[[], Rounded | None]] | None = None,
+        head_bytes: int = 1,
     ) -> None:
-        self.precision, self.isa, self.threads = precision, isa, threads
+        self.precision, self.isa, self.threads, self.head_bytes = precision, isa, threads, head_bytes
         self.read, self._tied, self._slabs = read, set(tied), Slabs()
         self._delicate, self._saved = {*tied, *delicate}, saved if saved and precision in WHOLE_NUMBERS else {}
         self._matrices: dict[tuple[Tensor, bool, bool], Matrix] = {}
