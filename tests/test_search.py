@@ -14,7 +14,7 @@ from transformers import generation
 
 import regard
 from regard import RegardError
-from regard.tasks.generate import Generation, Transcript, generate
+from regard.tasks.generate import Generation, TextSoFar, generate
 
 THEIR_NAMES = {"beams": "num_beams", "n": "num_return_sequences", "no_repeat_ngram": "no_repeat_ngram_size"}
 THEIR_NAMES |= {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
@@ -170,7 +170,7 @@ def test_text_from_tokens_one_at_a_time_is_what_the_tokenizer_streams(saved, fol
     @given(st.lists(parts, max_size=12), st.lists(st.integers(2, tiny.VOCABULARY - 1), max_size=4))
     def check(texts, strays):
         tokens = strays + model.tokenizer.encode(["".join(texts)], framed=False)[0]
-        text = "".join(map(Transcript(model.tokenizer, request).add, tokens))
+        text = "".join(map(TextSoFar(model.tokenizer, request).add, tokens))
         assert text == "".join(model.tokenizer.pieces(iter(tokens), request.prompt))
         assert model.tokenizer.decode(tokens, request.prompt).startswith(text)
 

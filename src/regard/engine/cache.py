@@ -17,7 +17,7 @@ from regard.kernels.cpu.heads import rounded_bytes
 from regard.kernels.cpu.memory import allocate
 from regard.nn.attention import Attention
 from regard.nn.mixer import Mixer
-from regard.ops.cpu import has_attention_kernel
+from regard.ops.cpu.attention import has_attention_kernel
 from regard.ops.cuda.device import Gpu
 from regard.ops.tape import Input
 from regard.ops.weights import WHOLE_NUMBERS, Precision
@@ -28,8 +28,10 @@ LARGEST_KEY_BIAS = 2.0  # root mean square in a head. Rounding to a byte then mo
 
 
 def head_bytes_for(module: torch.nn.Module, read: Callable[[Tensor], Tensor]) -> int:
-    """To how many bytes attention may round. Training does not hold back a bias that all keys share, since a softmax
-    ignores it, and in some models it grows until eight bits have no room for anything else."""
+    """To how many bytes attention may round.
+
+    A softmax ignores a bias that all keys share, so training lets it grow, in some models until a byte holds no more.
+    """
     for layer in module.modules():
         bias, rows = layer.key_bias if isinstance(layer, Attention) else (None, slice(0))
         if bias is not None:

@@ -11,7 +11,7 @@ from regard.server import bodies, lengths, settings
 from regard.server.refusals import Refusal
 from regard.server.served import Served
 from regard.spec import Decoding
-from regard.tasks.generate import Generation, Transcript
+from regard.tasks.generate import Generation, TextSoFar
 
 _LEAST_LOGPROB = -9999.0  # stands for minus infinity, as in OpenAI's API
 
@@ -38,7 +38,7 @@ class Choice:
     def __init__(self, served: Served, generation: Generation, job: Job, rank: int, index: int) -> None:
         self.job, self.index, self.is_finished, self.written = job, index, False, 0
         self._spelling, self._generation, self._rank = served.spelling, generation, rank
-        self._transcript = Transcript(served.tokenizer, job.request)
+        self._transcript = TextSoFar(served.tokenizer, job.request)
         self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
     def take(self) -> Delta | None:

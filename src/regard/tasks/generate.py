@@ -23,6 +23,8 @@ Prompt = str | Sequence[int]
 
 @dataclass(frozen=True)
 class Output:
+    """What a model wrote for one prompt."""
+
     text: str
     tokens: list[int]  # the new ones, with the end token if one was written
     finish_reason: str  # "stop" at an end token or a stop string, "length" at max_tokens or the end of the context
@@ -133,7 +135,7 @@ class Stream(Iterator[str]):
         return self._outputs[0] if self._outputs else None
 
 
-class Transcript:
+class TextSoFar:
     """Turns tokens into text as they come, holding back whatever a later token or a stop string could change."""
 
     def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
@@ -170,7 +172,7 @@ class Transcript:
 def _pieces(
     generation: Generation, runtime: Runtime, tokenizer: Tokenizer, request: Request, outputs: list[Output]
 ) -> Generator[str, None, None]:
-    results, transcript = list[Hypothesis](), Transcript(tokenizer, request)
+    results, transcript = list[Hypothesis](), TextSoFar(tokenizer, request)
     with contextlib.closing(runtime.engine.stream(request, results)) as tokens:
         texts = tokenizer.pieces((token for token in tokens if token not in request.end_tokens), request.prompt)
         yield from filter(None, map(transcript.add_text, texts))

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from regard.kernels.cpu.access import load, store, store_before
-from regard.kernels.cpu.attention_block import (
+from regard.kernels.cpu.attention_block import attend_block, merge
+from regard.kernels.cpu.attention_packing import (
     BLOCK_MIX,
     BLOCK_PEAKS,
     BLOCK_TOTALS,
@@ -23,9 +24,7 @@ from regard.kernels.cpu.attention_block import (
     TOTALS,
     VALUE_OFFSETS,
     AttentionCall,
-    attend_block,
     head_bytes,
-    merge,
     mixes_in_place,
     pack_keys,
     pack_queries,

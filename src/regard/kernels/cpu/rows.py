@@ -17,6 +17,9 @@ class Rows(NamedTuple):
     stride: int
 
 
+NO_ROWS = Rows(None, 0)
+
+
 @inline
 def row_of(rows: Rows, index: int) -> Floats:
     return at(rows.data, index * rows.stride)

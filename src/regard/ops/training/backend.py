@@ -5,43 +5,26 @@ As in `ops.cpu`, a method returns NotImplemented for what its kernels do not cov
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from regard.kernels import noise
-from regard.kernels.cpu import attention, rowwise
+from regard.kernels.cpu import rowwise
 from regard.kernels.cpu.dropout import NO_DROP, Drop
 from regard.kernels.cpu.functions import ACTIVATIONS, IDENTITY
-from regard.kernels.cpu.rows import Rows
-from regard.kernels.cpu.tiles import tile_address
-from regard.kernels.cpu.training import operands
+from regard.kernels.cpu.rows import NO_ROWS
 from regard.kernels.cpu.training.activation import ActivationCall, activation_backward, activation_forward
-from regard.kernels.cpu.training.attention import AttentionGradientCall, attention_backward
 from regard.kernels.cpu.training.lookup import LookupGradientCall, lookup_backward
 from regard.kernels.cpu.training.loss import LossCall, softmax_loss
 from regard.kernels.cpu.training.norm import SUMMED_ROWS, NormGradientCall, norm_backward
-from regard.kernels.cpu.training.product import NO_ROWS
-from regard.kernels.cpu.training.scan import ScanGradientCall, has_room, scan_backward
-from regard.kernels.cpu.vector import WIDE
-from regard.ops.cpu import CpuBackend
+from regard.ops.cpu.tensors import rows_of
 from regard.ops.dispatch import plain
 from regard.ops.dropout import Dropout, draw_key
-from regard.ops.layout import Outline, Segments, segment_table
-from regard.ops.rule import Rule
-from regard.ops.training.graph import Gradients, Joint, differentiable, home_of, split, wanted, wholes_of
-from regard.ops.training.launcher import Launcher, rows_of
+from regard.ops.training.graph import Gradients, Joint, differentiable, split, wanted
+from regard.ops.training.mixers import Mixers, drop_of
 
 LOGIT_ROWS = 256  # whose logits are held at once
-NARROW_FROM = 96  # keys that a query sees, from which attention gains more by 16-bit products than rounding costs
-
-
-def _drop(dropout: Dropout | None) -> Drop:
-    return Drop(dropout.key, noise.threshold(dropout.rate), 1 / (1 - dropout.rate)) if dropout else NO_DROP
 
 
 def _dense(tensor: Tensor | None, *shape: int) -> bool:
@@ -70,14 +53,7 @@ def _is_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return _dense(x, x.shape[0], inputs) and _dense(weight, outputs, inputs) and _dense(bias, outputs)
 
 
-def _has_long_segments(table: NDArray[np.int64]) -> bool:
-    return bool(table[:, 3].sum() >= NARROW_FROM * len(table))
-
-
-class TrainingBackend:
-    def __init__(self, launcher: Launcher) -> None:
-        self._launcher, self._forward = launcher, CpuBackend(launcher)
-
+class TrainingBackend(Mixers):
     def run(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         self._launcher.calls.clear()  # of an op that was interrupted
         outer, self._launcher.inside_op = self._launcher.inside_op, True
@@ -88,17 +64,6 @@ class TrainingBackend:
 
     def draw_key(self) -> int:
         return self._launcher.drawn(plain(draw_key))
-
-    def _done(
-        self, result: Tensor, inputs: Gradients, backward: Callable[..., Gradients], *saved: Tensor | None
-    ) -> Tensor:
-        def run_backward(*arguments: Tensor) -> Gradients:
-            gradients = backward(*arguments)
-            self._launcher.run()
-            return gradients
-
-        self._launcher.run()
-        return differentiable(result, inputs, run_backward, *saved)
 
     def lookup(self, table: Tensor, ids: Tensor, scale: float = 1.0, residual: Tensor | None = None) -> Any:
         if not (table.dim() == 2 and _dense(table, *table.shape) and _are_ids(ids, ids.numel(), table.shape[0])):
@@ -138,7 +103,7 @@ class TrainingBackend:
             return self.activate(self.linear(x, weight, bias, scale=scale), activation, residual, gated, dropout)
         if not _dense(residual, x.shape[0], weight.shape[0]):
             return NotImplemented
-        launcher, drop, floor = self._launcher, _drop(dropout), 0.0 if rectifies else -math.inf
+        launcher, drop, floor = self._launcher, drop_of(dropout), 0.0 if rectifies else -math.inf
         out = launcher.multiply(x, launcher.pack(weight), None, scale, False, bias, floor, drop, residual)
         passes, learns, shifts, adds = map(wanted, (x, weight, bias, residual))
 
@@ -174,7 +139,7 @@ class TrainingBackend:
         out, kind, drop, adds = (
             self._launcher.empty(x, width),
             ACTIVATIONS[activation],
-            _drop(dropout),
+            drop_of(dropout),
             wanted(residual),
         )
         call = ActivationCall(
@@ -237,114 +202,6 @@ class TrainingBackend:
 
         empty = functools.partial(launcher.with_rows, rows, *x.shape)
         return split(x, size, counts, Joint(empty, [size * count for count in counts], copy))
-
-    def _gradient_for(self, x: Tensor) -> Callable[[], Tensor]:
-        """Makes room for x's gradient, later, without holding on to x."""
-        home, rows, shape = home_of(x), self._launcher.rows(x), x.shape
-        return lambda: self._launcher.with_rows(rows, *shape) if (place := home()) is None else place.view(shape)
-
-    def rotate(self, x: Tensor, waves: Tensor, interleaved: bool = False) -> Any:
-        if wanted(waves) or (out := self._forward.rotate(x, waves, interleaved)) is NotImplemented:
-            return NotImplemented
-        call: rowwise.RotateCall = self._launcher.calls[-1][1]._replace(x=NO_ROWS, out=NO_ROWS, direction=-1.0)
-        make_room = self._gradient_for(x)
-
-        def backward(gradient: Tensor) -> Gradients:
-            turned = make_room()
-            self._launcher.add(rowwise.rotate, call._replace(x=rows_of(gradient), out=rows_of(turned)))
-            return [turned]
-
-        return self._done(out, (x,), backward)
-
-    def attention(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        segments: Segments,
-        rule: Rule,
-        bias: Tensor | None = None,
-        dropout: Dropout | None = None,
-    ) -> Any:
-        launcher = self._launcher
-        if keys.dtype is not torch.float32 or segments.key_slots is not None or not segments.table.is_cpu:
-            return NotImplemented
-        if not launcher.covers(segments, queries.shape[0], keys.shape[0], own=rule.causal):
-            return NotImplemented
-        runs = segments.table.numpy()[: launcher.rows(segments.table)]
-        outline = Outline.of(runs)
-        if not (outline.keys_follow and outline.last_key == launcher.rows(keys)):  # a key's gradient has one writer
-            if not runs[:, 3].all():
-                return NotImplemented
-            apart = segment_table(runs[:, 1], runs[:, 3])
-            rows = torch.from_numpy(np.repeat(runs[:, 2] - apart[:, 2], runs[:, 3]) + np.arange(runs[:, 3].sum()))
-            keys, values = keys.index_select(0, rows), values.index_select(0, rows)
-            segments = Segments(torch.from_numpy(apart))
-        table = None if bias is None else bias.detach()
-        is_long = min(2 * rule.reach, rule.block) >= NARROW_FROM and not rule.euclidean
-        is_long = is_long and launcher.assumed(_has_long_segments, segments.table)
-        number_format = launcher.number_format if is_long else operands.FLOAT
-        product = operands.PRODUCTS[number_format]
-        if (call := self._forward.attention_call(queries, keys, values, segments, rule, table, product)) is None:
-            return NotImplemented
-        out, log_totals = call.out.data, launcher.empty(queries, queries.shape[1])
-        call = call._replace(training=1, drop=_drop(dropout), log_totals=log_totals)
-        launcher.add(attention.attention, call)
-        call = call._replace(queries=NO_ROWS, keys=None, values=None, out=NO_ROWS)
-        wholes, places = wholes_of((queries, keys, values))
-        rooms, bias_shape = (
-            [self._gradient_for(whole) for whole in wholes],
-            bias.shape if bias is not None and wanted(bias) else None,
-        )
-
-        def backward(gradient: Tensor, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> Gradients:
-            gradients = [make_room() for make_room in rooms]
-            parts = [Rows(gradients[at].data_ptr() + 4 * column, gradients[at].stride(0)) for at, column in places]
-            tables = torch.zeros(len(runs), *bias_shape) if bias_shape else None
-            given = call._replace(queries=rows_of(queries), out=rows_of(out)), rows_of(keys), rows_of(values)
-            how = number_format, tile_address(product, launcher.isa), tile_address(product, launcher.isa, True)
-            launcher.add(attention_backward, AttentionGradientCall(*given, *how, rows_of(gradient), *parts, tables))  # type: ignore[call-arg]
-            launcher.run()
-            return *gradients, None if tables is None else tables.sum(0)
-
-        launcher.run()
-        return differentiable(out, (*wholes, bias), backward, queries, keys, values, out)
-
-    def scan(
-        self,
-        x: Tensor,
-        steps: Tensor,
-        rates: Tensor,
-        writes: Tensor,
-        reads: Tensor,
-        segments: Segments,
-        states: Tensor | None,
-    ) -> Any:
-        launcher, inputs = self._launcher, (x, steps, rates, writes, reads)
-        if states is not None or self._forward.scan(*inputs, segments, None) is NotImplemented:
-            return NotImplemented
-        call, (size, channels) = launcher.calls[-1][1], rates.shape
-        if not has_room(stretch := math.isqrt(int(segments.table[:, 1].max())) + 1, size):
-            return NotImplemented
-        out, call = call.out.data, call._replace(x=NO_ROWS, steps=NO_ROWS, writes=NO_ROWS, reads=NO_ROWS, out=NO_ROWS)
-
-        def backward(gradient: Tensor, x: Tensor, steps: Tensor, writes: Tensor, reads: Tensor) -> Gradients:
-            forward = call._replace(x=rows_of(x), steps=rows_of(steps), writes=rows_of(writes), reads=rows_of(reads))
-            wide, sums = [launcher.empty(x, channels) for _ in range(2)], launcher.empty(segments.table, size, channels)
-            ports = launcher.empty(x, math.ceil(channels / WIDE), 2, size)
-            x_rows, step_rows = map(rows_of, wide)
-            launcher.add(
-                scan_backward, ScanGradientCall(forward, stretch, rows_of(gradient), x_rows, step_rows, sums, ports)
-            )
-            launcher.run()
-            return *wide, sums.sum(0), *ports.sum(1).unbind(1)
-
-        return self._done(out, inputs, backward, x, steps, writes, reads)
-
-    def pool(self, x: Tensor, segments: Segments, largest: bool = False) -> Any:
-        if largest or not (x.is_cpu and self._launcher.covers(segments, len(x), len(x))):
-            return NotImplemented
-        return torch.segment_reduce(x, "mean", lengths=segments.table[:, 1].contiguous())
 
     def cross_entropy(
         self,

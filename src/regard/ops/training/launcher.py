@@ -20,7 +20,8 @@ from regard.kernels.cpu.tiles import tile_address
 from regard.kernels.cpu.training import operands
 from regard.kernels.cpu.training.activation import ActivationCall, activation_backward
 from regard.kernels.cpu.training.operands import PackCall, Packed, pack_operand
-from regard.kernels.cpu.training.product import NO_ROWS, ProductCall, product
+from regard.kernels.cpu.training.product import ProductCall, product
+from regard.ops.cpu.tensors import rows_of
 from regard.ops.tape import Streamed, Tape
 from regard.ops.training.buffers import Buffers
 from regard.ops.weights import Weights
@@ -32,10 +33,6 @@ _FORMATS = {"float32": operands.FLOAT, "bfloat16": operands.BFLOAT, "int16": ope
 
 def fastest_precision(isa: InstructionSet) -> TrainingPrecision:
     return "bfloat16" if isa.bfloat_dot else "int16" if isa.short_dot else "float32"
-
-
-def rows_of(tensor: Tensor | None) -> Rows:
-    return NO_ROWS if tensor is None else Rows(tensor, tensor.stride(0))
 
 
 def _laid_out(matrix: Tensor) -> tuple[Rows, bool]:

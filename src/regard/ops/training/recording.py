@@ -13,13 +13,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from regard.kernels.cpu.dropout import NO_DROP
 from regard.kernels.cpu.functions import IDENTITY
 from regard.kernels.cpu.kernel import Kernel
+from regard.kernels.cpu.rows import NO_ROWS
 from regard.kernels.cpu.team import Launch, Program
 from regard.kernels.cpu.training.activation import ActivationCall, activation_forward
-from regard.kernels.cpu.training.product import NO_ROWS
+from regard.ops.cpu.tensors import rows_of
 from regard.ops.layout import Segments
 from regard.ops.tape import Count, Unrecordable
 from regard.ops.training.buffers import Buffers
-from regard.ops.training.launcher import Launcher, rows_of
+from regard.ops.training.launcher import Launcher
 
 MOST_NUMBERS = 1 << 14  # that vary from step to step
 

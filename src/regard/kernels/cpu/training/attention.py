@@ -8,7 +8,8 @@ dK = dS^T Q.
 from typing import NamedTuple
 
 from regard.kernels.cpu.access import load, load_before, store, store_before
-from regard.kernels.cpu.attention_block import KEY_BLOCK, MAX_HEAD_SIZE, AttentionCall, bias_from
+from regard.kernels.cpu.attention_block import bias_from
+from regard.kernels.cpu.attention_packing import KEY_BLOCK, MAX_HEAD_SIZE, AttentionCall
 from regard.kernels.cpu.dropout import dropped, seed_of
 from regard.kernels.cpu.functions import LOG2_E, exp2, rough_exp2
 from regard.kernels.cpu.kernel import Fixed, Floats, Ints, Kernel, inline

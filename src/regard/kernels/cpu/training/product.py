@@ -11,7 +11,7 @@ from regard.kernels.cpu.access import load, load_before, store, store_before
 from regard.kernels.cpu.dropout import NO_DROP, Drop, dropped, seed_of
 from regard.kernels.cpu.kernel import Fixed, Floats, Ints, Kernel, inline
 from regard.kernels.cpu.machine import address_of, as_floats, as_ints, at, call_address
-from regard.kernels.cpu.rows import Rows, row_of, rows_from
+from regard.kernels.cpu.rows import NO_ROWS, Rows, row_of, rows_from
 from regard.kernels.cpu.tasks import TEAM_SIZE, ceil_div, claim, scratch
 from regard.kernels.cpu.tiles import PANEL, PANEL_VECTORS, STEP_BYTES, TILE_ROWS, WISHFUL, TileCall
 from regard.kernels.cpu.training.operands import SHORT, Packed, encode_left, steps_for, stretch_from, stretch_of
@@ -22,7 +22,6 @@ BLOCK_ALONG = 16 * TILE_ROWS
 BLOCK_ACROSS = 3 * PANEL  # a whole number of both tiles and panels
 CACHED_NUMBERS = 1 << 16  # of an operand that can be counted on to stay in the level-2 cache
 LEAST_FLOAT = 2.0**-126
-NO_ROWS = Rows(None, 0)
 
 # Places in a thread's scratch, in floats.
 ZEROS = 0
