@@ -30,13 +30,14 @@ def test_a_few_rows_give_the_same_bits_as_many(precision):
     check()
 
 
-def test_int8_survives_a_huge_bias_on_the_keys(saved):
+@pytest.mark.parametrize("size", [12, 100])
+def test_int8_survives_a_large_bias_on_the_keys(saved, size):
     """As Pythia's have. A softmax ignores it, so the model's outputs do not change."""
     exact, model = (regard.load(saved("gpt2")[1], precision) for precision in ("float32", "int8"))
     prompt, torch_seeded = list(range(5, 40)), torch.Generator().manual_seed(0)
     for block in model.module.decoder.blocks:
-        bias, rows = block.mixer.key_bias
-        bias.data[rows] += 100 * torch.randn(rows.stop - rows.start, generator=torch_seeded)
+        layer, rows = block.mixer.key_rows
+        layer.bias.data[rows] += size * torch.randn(rows.stop - rows.start, generator=torch_seeded)
     output = model.generate(prompt, max_tokens=12, min_tokens=12, logprobs=True)
     for found in (output.logprobs, model.score(output.tokens, prompt)):
         assert found == pytest.approx(exact.score(output.tokens, prompt), abs=0.15)

@@ -8,6 +8,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -257,6 +258,29 @@ def test_alignment_gives_offsets_into_both_texts():
     for link in alignment.links:
         assert text[link.source.start : link.source.end] == link.source.text
         assert alignment.translation[link.target.start : link.target.end] == link.target.text
+
+
+def test_a_recording_s_weights_and_probabilities_match_transformers(saved, loaded):
+    reference = transformers.WhisperForConditionalGeneration.from_pretrained(
+        saved("whisper")[1], attn_implementation="eager"
+    )
+    model, samples = loaded("whisper"), np.random.default_rng(0).normal(0, 0.1, 12_000).astype(np.float32)
+    report = model.inspect(samples, max_tokens=5)
+    assert report.output.strip() == model.transcribe(samples, max_tokens=5).text
+    read, heard = report.tokens("cross")
+    features = transformers.WhisperFeatureExtractor(10, chunk_length=1)(
+        samples, sampling_rate=16_000, return_tensors="pt"
+    )
+    theirs = reference(
+        **features, decoder_input_ids=torch.tensor([[token.id for token in read]]), output_attentions=True
+    )
+    for kind, layers in (("encoder", theirs.encoder_attentions), ("cross", theirs.cross_attentions)):
+        torch.testing.assert_close(report.attention(kind, 0), layers[0][0], atol=1e-4, rtol=0)
+    assert [token.label for token in heard[:2]] == ["0.00", "0.02"] and "<html" in report.html()
+    assert model.inspect(samples, "one two").output.strip() == "one two"
+    assert len(model.rank_heads([samples], ["one two"])) == len(model.diagnose([samples]).measures["output"])
+    with pytest.raises(RegardError, match="up to 1 s of sound"):
+        model.inspect(np.tile(samples, 3), max_tokens=5)
 
 
 def test_a_variant_without_a_matrix_says_so(saved):

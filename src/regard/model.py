@@ -16,8 +16,8 @@ from regard.checkpoints.load import Checkpoint, read_checkpoint
 from regard.checkpoints.memory import check_memory
 from regard.data.files import checked_path
 from regard.data.tokenizer import Tokenizer
-from regard.engine.cache import head_bytes_for
 from regard.engine.engine import Engine
+from regard.engine.sensitivity import Sensitivity
 from regard.errors import RegardError
 from regard.inspect.alignment import Alignment, align
 from regard.inspect.diagnosis import Diagnosis, diagnose
@@ -69,8 +69,8 @@ class Model(Tasks):
         read, rounded = self._checkpoint.read, self._checkpoint.rounded
         vocabulary = [part.weight for part in (module.embedding, module.head) if part]
         on_gpu = GpuWeights(self._gpu, self.precision, read) if self._gpu else None
-        head_bytes = head_bytes_for(module, read) if self.precision in WHOLE_NUMBERS else 1
-        return Weights(self.precision, isa.chosen(), self.threads, read, tied, vocabulary, rounded, head_bytes), on_gpu
+        care = Sensitivity.of(module, read) if self.precision in WHOLE_NUMBERS else Sensitivity()
+        return Weights(self.precision, isa.chosen(), self.threads, read, tied, vocabulary, rounded, *care), on_gpu
 
     def _new_runtime(self) -> Runtime:
         weights, on_gpu = self._weights

@@ -29,7 +29,7 @@ SURE = 0.9  # a token that is likelier is not listed
 def inspect(
     model: Annotated[str, Argument(metavar="MODEL | RUN_FOLDER", help="A hub name, a folder or a training run.")],
     text: Annotated[
-        str | None, Argument(metavar="[TEXT]", help="Or for a model of images, a file. By default, standard input.")
+        str | None, Argument(metavar="[TEXT]", help="Or a file of an image or of sound. By default, standard input.")
     ] = None,
     output: Annotated[
         list[Path] | None, Option("--output", "-o", help="A .html, .json, .npz, .png or .svg file. Repeatable.")

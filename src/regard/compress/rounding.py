@@ -15,6 +15,7 @@ from regard import nn
 from regard.compress.parts import Parts
 from regard.compress.survey import Inputs, surveying
 from regard.data.batches import batches
+from regard.engine.sensitivity import Sensitivity
 from regard.inspect.probe import Example, hidden_states, layout_of
 from regard.kernels.cpu import isa
 from regard.kernels.cpu.formats import GROUP
@@ -42,6 +43,8 @@ def rounded(
         if name in parts.tensors and len(parts.tensors[name]):
             yield name, nearest(name, "int8", False)
     layers = {path: part for path, part in module.named_modules() if isinstance(part, nn.Linear) and ".blocks." in path}
+    unrounded = set(Sensitivity.of(module, Tensor.detach).unrounded)
+    layers = {path: part for path, part in layers.items() if part.weight not in unrounded}
     for paths in batches(layers, SURVEY_BYTES, lambda path: 4 * layers[path].weight.shape[1] ** 2):
         inputs = {}
         if rounding == "int4" and examples:

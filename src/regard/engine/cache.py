@@ -5,7 +5,7 @@ guess is taken back, without copying anything.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,21 +24,6 @@ from regard.ops.weights import WHOLE_NUMBERS, Precision
 
 _FIRST_BYTES = 256 << 20  # reserved, not touched; room to spare keeps regrowth, and so re-recording, rare
 _FIRST_GPU_BYTES = 16 << 20  # where all that is reserved is taken
-LARGEST_KEY_BIAS = 2.0  # root mean square in a head. Rounding to a byte then moves a typical score by a hundredth
-
-
-def head_bytes_for(module: torch.nn.Module, read: Callable[[Tensor], Tensor]) -> int:
-    """To how many bytes attention may round.
-
-    A softmax ignores a bias that all keys share, so training lets it grow, in some models until a byte holds no more.
-    """
-    for layer in module.modules():
-        bias, rows = layer.key_bias if isinstance(layer, Attention) else (None, slice(0))
-        if bias is not None:
-            heads = read(bias)[rows].float().numpy().reshape(-1, layer.head_size)
-            if np.square(heads).mean(1).max() > LARGEST_KEY_BIAS**2:
-                return 2
-    return 1
 
 
 class Form(NamedTuple):

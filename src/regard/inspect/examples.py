@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from regard.data.batches import batches
 from regard.engine.search import NOT_NUMBERS
 from regard.errors import RegardError
@@ -47,6 +49,11 @@ class Reader:
     """Without `languages`, a text is given to the model as it stands, as `generate` gives it."""
 
     def __init__(self, runtime: Runtime, languages: Languages | None = None, options: Options | None = None) -> None:
+        self._transcriber = None
+        if "transcribe" in runtime.abilities:
+            from regard.tasks.transcribe import Transcriber
+
+            self._transcriber, languages = Transcriber(runtime, languages and languages[0], False, options or {}), None
         task = task_for(runtime, languages) or Task("translation", decoding=runtime.usage.decoding)
         self._runtime, self._writer = sides(runtime, task)
         self.prefix, self._decoding = task.prefix, task.decoding.override(options or {})
@@ -54,6 +61,8 @@ class Reader:
         self._has_source, self._start = runtime.spec.kind == "encoder-decoder", runtime.usage.start_token or 0
 
     def subject(self, text: Prompt, target: Prompt | None) -> Subject:
+        if self._transcriber:
+            return self._sound_subject(text, target)
         if is_signal(self._runtime, text):
             if target is not None:
                 self._check_takes_targets(False)
@@ -76,20 +85,44 @@ class Reader:
         expected = whole[example.first_scored + 1 :][: len(example.expected)]
         return Subject(example, whole[: len(example.tokens)], None, expected, written.text)
 
+    def _sound_subject(self, recording: Any, target: Prompt | None) -> Subject:
+        """The source's tokens are labelled with their times, in seconds."""
+        example, *others = itertools.islice(self._heard(recording, target), 2)
+        times = (
+            np.arange(len(example.source or ())) * 2 * self._runtime.usage.sound.hop / self._runtime.usage.sound.rate
+        )
+        if others:
+            raise RegardError(f"A report takes up to {times[-1]:.0f} s of sound. Cut it, or diagnose it as a corpus.")
+        source = Spelt(_title(recording), tuple(Token(0, f"{time:.2f}", 0, 0) for time in times))
+        start, written = (from_ids(self._runtime.optional_tokenizer, ids) for ids in ([self._start], example.expected))
+        return Subject(example, (start + written)[: len(example.tokens)], source, written, written.text)
+
+    def _heard(self, recording: Any, target: Prompt | None) -> Iterator[Example]:
+        assert self._transcriber
+        count = 0
+        for count, signal in enumerate(self._transcriber.signals(recording), 1):
+            if target is not None and count > 1:
+                raise RegardError("A recording with a target has to fit one window. Cut it.")
+            if target is None or isinstance(target, str):
+                yield self._example(signal, self._transcriber.written(signal, target))
+            else:
+                yield self._example(signal, self._runtime.ids(target))
+        if not count:
+            raise RegardError("The recording is empty.")
+
     def _signal_subject(self, item: Any) -> Subject:
         pieces, kind, image = list(self._signals([item])), self._runtime.spec.inputs, None
         length = sum(len(piece.tokens) for piece in pieces)
         (self._runtime.spec.partner or self._runtime.spec).last_stack.check_length(length, "The input")
         _check_size(length)
-        labels, title = list(map(str, range(length))), ""
+        labels = list(map(str, range(length)))
         if isinstance(kind, Patches):
             from regard.data.images import read_pixels
 
             across, pixels = kind.side // kind.patch, read_pixels(item, kind, self._runtime.usage.picture)
             image = Image(pixels[: across * kind.patch, : across * kind.patch], across)
             labels = ["class", *(f"{row},{column}" for row in range(across) for column in range(across))]
-            title = os.path.basename(item if isinstance(item, os.PathLike) else getattr(item, "filename", ""))
-        read = Spelt(os.fsencode(title).decode(errors="replace"), tuple(Token(0, label, 0, 0) for label in labels))
+        read = Spelt(_title(item), tuple(Token(0, label, 0, 0) for label in labels))
         return Subject(pieces[0], read, None, Spelt("", ()), image=image)
 
     def _signals(self, items: Iterable[Any]) -> Iterator[Example]:
@@ -103,6 +136,9 @@ class Reader:
         if targets is not None:
             self._check_takes_targets(False)
         for batch in batches(paired(texts, targets), WRITTEN_AT_ONCE):
+            if self._transcriber:
+                yield from itertools.chain.from_iterable(itertools.starmap(self._heard, batch))
+                continue
             if is_signal(self._runtime, batch[0][0]):
                 yield from self._signals(text for text, _ in batch)
                 continue
@@ -163,7 +199,7 @@ class Reader:
         (self._runtime.spec.encoder or self._runtime.spec.last_stack).check_length(len(tokens), "A text")
 
     def _check_takes_targets(self, asked_to_write: bool) -> None:
-        if "score" not in self._runtime.abilities:
+        if not self._runtime.writes:
             raise RegardError(f"This {self._runtime.spec.kind} model writes no text, so it takes no target.")
         if asked_to_write:
             raise RegardError("With a target, nothing is generated. Leave out the target or the decoding options.")
@@ -185,6 +221,11 @@ def corpus_for(
             yield item
 
     return probe, Reader(runtime, languages).corpus(alike(), targets)
+
+
+def _title(item: Any) -> str:
+    name = os.path.basename(item if isinstance(item, os.PathLike) else getattr(item, "filename", ""))
+    return os.fsencode(name).decode(errors="replace")
 
 
 def _check_size(tokens: int) -> None:

@@ -102,7 +102,7 @@ def roles(probe: Probe) -> dict[Place, dict[str, Tensor]]:
     """
     runtime, generator = probe.runtime, torch.Generator().manual_seed(0)
     tokenizer, spec = runtime.optional_tokenizer, probe.module.spec
-    if spec.last_stack.inputs:
+    if any(stack.inputs for stack in (spec.encoder, spec.decoder) if stack):
         return {}
     control = set(tokenizer.control_tokens.values() if tokenizer else ())
     shuffled = torch.randperm(spec.vocabulary, generator=generator)[: RUN * RUNS + len(control)].tolist()

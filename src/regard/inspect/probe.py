@@ -165,7 +165,7 @@ class Probe:
     def __init__(self, runtime: Runtime, item: object = "") -> None:
         """Of a model with two towers, it watches the one that reads such an `item`."""
         whole = runtime.engine.module
-        if not runtime.reads_text and runtime.spec.decoder:
+        if not runtime.reads_text and runtime.spec.decoder and "transcribe" not in runtime.abilities:
             raise runtime.inability("inspect")
         self.runtime, self.module = runtime, whole.partner if whole.partner and is_signal(runtime, item) else whole
         self.sites = Sites(self.module)

@@ -32,8 +32,8 @@ class Attention(Mixer):
         return True
 
     @property
-    def key_bias(self) -> tuple[Tensor | None, slice]:
-        """The parameter, and the keys' part of it."""
+    def key_rows(self) -> tuple[Linear, slice]:
+        """The layer that makes the keys, and which of its outputs they are."""
         raise NotImplementedError
 
     def split_heads(self, x: Tensor, *counts: int) -> tuple[Tensor, ...]:
@@ -94,8 +94,8 @@ class SelfAttention(Attention):
         return type(self).attend is SelfAttention.attend
 
     @property
-    def key_bias(self) -> tuple[Tensor | None, slice]:
-        return self.qkv.bias, slice(self.heads * self.head_size, (self.heads + self.kv_heads) * self.head_size)
+    def key_rows(self) -> tuple[Linear, slice]:
+        return self.qkv, slice(self.heads * self.head_size, (self.heads + self.kv_heads) * self.head_size)
 
     def cached(self, layout: Layout, keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:
         """The keys and values to attend to: these, or with a cache, all that it holds once these are added."""
@@ -138,8 +138,8 @@ class CrossAttention(Attention):
         self.has_matrix = not isinstance(attention.pattern, spec.Bottleneck)
 
     @property
-    def key_bias(self) -> tuple[Tensor | None, slice]:
-        return self.key_value.bias, slice(self.kv_heads * self.head_size)
+    def key_rows(self) -> tuple[Linear, slice]:
+        return self.key_value, slice(self.kv_heads * self.head_size)
 
     def read(self, source: Tensor) -> tuple[Tensor, ...]:
         """The keys and values of the encoder's output. Decoding caches them, once for each source."""

@@ -45,7 +45,8 @@ class Weights:
     `read` gives a parameter's values, which may still be on disk. `tied` are the tables that also serve as
     matrices: those are kept as panels only, and looked up there. They and the `delicate` ones stay in int8 when the
     rest are in int4. `saved` reads a parameter that was stored rounded, which is packed just as it is. It gives None
-    if the parameter has changed since. In int8 and int4, attention rounds its numbers to `head_bytes` each.
+    if the parameter has changed since. In int8 and int4, attention rounds its numbers to `head_bytes` each, and the
+    `unrounded` matrices stay in float32.
     """
 
     def __init__(
@@ -58,9 +59,10 @@ class Weights:
         delicate: Collection[Tensor] = (),
         saved: Mapping[Tensor, Callable[[], Rounded | None]] | None = None,
         head_bytes: int = 1,
+        unrounded: Collection[Tensor] = (),
     ) -> None:
         self.precision, self.isa, self.threads, self.head_bytes = precision, isa, threads, head_bytes
-        self.read, self._tied, self._slabs = read, set(tied), Slabs()
+        self.read, self._tied, self._unrounded, self._slabs = read, set(tied), set(unrounded), Slabs()
         self._delicate, self._saved = {*tied, *delicate}, saved if saved and precision in WHOLE_NUMBERS else {}
         self._matrices: dict[tuple[Tensor, bool, bool], Matrix] = {}
         self._previews: dict[Tensor, Matrix] = {}
@@ -81,6 +83,7 @@ class Weights:
         if (parameter, gated, rectified) not in self._matrices:
             is_delicate = parameter in self._delicate
             precision = "int8" if self.precision == "int4" and is_delicate else self.precision
+            precision = "float32" if parameter in self._unrounded else precision
             saved = self._saved[parameter]() if parameter in self._saved else None
             if saved and saved.rectified == rectified and not (is_delicate and saved.rounding == "int4"):
                 matrix = self._pack_rounded(saved, gated)

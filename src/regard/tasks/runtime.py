@@ -79,6 +79,11 @@ class Runtime:
         }
         return [name for name, can in able.items() if can]
 
+    @property
+    def writes(self) -> bool:
+        """Whether it predicts text token by token, whatever it reads."""
+        return bool(self.spec.head and self.spec.decoder)
+
     def require(self, ability: str) -> None:
         if ability not in self.abilities:
             raise self.inability(ability)

@@ -102,6 +102,22 @@ class Transcriber:
             for item in batch:
                 yield from next(results) if isinstance(item, Stretch) else [item]
 
+    def signals(self, recording: Any) -> Iterator[list[int]]:
+        """What the encoder reads of each window."""
+        for item in self._read(recording):
+            if isinstance(item, RegardError):
+                raise item
+            if isinstance(item, Stretch):
+                yield self._signal(item)
+
+    def written(self, signal: list[int], text: str | None = None) -> list[int]:
+        """The tokens for one window: the model's own, or else its opening ones and then this text's."""
+        if text is None:
+            return next(self._generation.run([(signal, None, ())])).tokens
+        opening = len(self._generation.decoding.opening)
+        first = next(self._generation.run([(signal, opening + 1, ())])).tokens[:opening]
+        return [*first, *next(self._runtime.tokenise([" " + text.strip()], False)), *self._runtime.usage.end_tokens[:1]]
+
     def _read(self, recording: Any) -> Iterator[Stretch | float | RegardError]:
         blocks: Iterable[sound.Samples]
         if isinstance(recording, os.PathLike):

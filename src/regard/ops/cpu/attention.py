@@ -45,8 +45,9 @@ class Attention:
         if not (cache.is_contiguous() and all(fits(x, len(slots), heads, size) for x in (keys, values))):
             return NotImplemented
         if is_rounded:
-            fits = cache.shape[2:] == (heads, rounded_bytes(size, self._weights.head_bytes))
-            return self._round(cache, slots, keys, values, self._weights.head_bytes) if fits else NotImplemented
+            if cache.shape[2:] != (heads, rounded_bytes(size, self._weights.head_bytes)):
+                return NotImplemented
+            return self._round(cache, slots, keys, values, self._weights.head_bytes)
         rows, width = self._tape.count(slots), cache.stride(1)
         call = rowwise.RememberCall(rows, slots, width, rows_of(keys), rows_of(values), cache, cache.element_size())
         return self._tape.add(rowwise.remember, call)
