@@ -87,7 +87,7 @@ def _probes(name: str, data: Path, origin: str | Path | None = None) -> Iterator
     if name == WHISPER:
         extractor = transformers.WhisperFeatureExtractor.from_pretrained(origin)
         tokenizer.set_prefix_tokens("en", "transcribe")
-        for text in sentences[:24]:
+        for text in sentences:
             heard, ids = (
                 extractor(_spoken(text), sampling_rate=16_000, return_tensors="pt"),
                 encode(" " + text).input_ids,

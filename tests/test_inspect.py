@@ -267,7 +267,7 @@ def test_a_recording_s_weights_and_probabilities_match_transformers(saved, loade
     model, samples = loaded("whisper"), np.random.default_rng(0).normal(0, 0.1, 12_000).astype(np.float32)
     report = model.inspect(samples, max_tokens=5)
     assert report.output.strip() == model.transcribe(samples, max_tokens=5).text
-    read, heard = report.tokens("cross")
+    read, heard = report.tokens("self")[0], report.tokens("cross")[1]
     features = transformers.WhisperFeatureExtractor(10, chunk_length=1)(
         samples, sampling_rate=16_000, return_tensors="pt"
     )
