@@ -27,6 +27,7 @@ _NEVER_WAIT: dict[str, Callable[..., Any]] = {
     "waves": plain(ops.waves),
     "windows": plain(ops.windows),
     "foresee": plain(foresee),
+    "sample": plain(ops.sample),
 }
 
 
