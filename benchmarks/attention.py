@@ -76,7 +76,7 @@ def window(length: int, rounds: int) -> None:
     parts, rule = _parts(length, LONG_HEADS, SIZE), ops.Rule(SIZE**-0.5)
     title, width = f"Window of {WINDOW}, {length:,} tokens", LONG_HEADS * SIZE
     both = [Contender(_attend(parts, each), parts, FLOAT) for each in (rule._replace(reach=WINDOW // 2), rule)]
-    _tell(title, *_times(both, 1), "full attention")
+    _tell(title, *_times(both, 2), "full attention")
     config = transformers.LongformerConfig(
         attention_window=[WINDOW], hidden_size=width, num_attention_heads=LONG_HEADS, attention_probs_dropout_prob=0.0
     )

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from regard import ops
+from regard import nn, ops
 from regard.kernels.cpu import isa
 from regard.kernels.cpu.functions import ACTIVATIONS
 from regard.ops.dispatch import using
@@ -91,6 +91,11 @@ def test_norm(rows, width, centred):
 def test_lookup(rows, entries, width):
     ids = torch.arange(rows) ** 2 % entries
     check(lambda table, residual: ops.lookup(table, ids, 1.5, residual), (entries, width), (rows, width))
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=9), sizes, st.sampled_from(["mean", "first", "last"]))
+def test_pooling(lengths, width, mode):
+    check(lambda x: nn.pooled(x, ops.Layout.of(lengths).own, mode), (sum(lengths), width))
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

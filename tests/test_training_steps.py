@@ -49,7 +49,7 @@ def test_a_whole_model_has_the_plain_form_s_gradients(saved, name):
         torch.testing.assert_close(ours.double(), plain, atol=1e-4 * plain.abs().max() + 1e-7, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["translator", "gpt2", "llama", "bert"])
+@pytest.mark.parametrize("name", ["translator", "gpt2", "llama", "bert", "bert-classifier"])
 def test_a_replayed_step_has_the_bits_of_one_that_runs_in_python(saved, name):
     """As batches grow past the record's room, shrink, turn long, and leave some tokens unscored."""
     module = (regard.build(TRANSLATOR) if name == "translator" else regard.load(saved(name)[1])).module.train()
@@ -73,6 +73,8 @@ def test_a_replayed_step_has_the_bits_of_one_that_runs_in_python(saved, name):
     for number, lengths in enumerate(batches, 1):
         batch = lessons(lengths, sourced=name == "translator")
         batch[0].targets[: 3 * (number > 8)] = -1
+        if module.classifier:
+            batch = [lesson._replace(targets=lesson.sequence[:1] % 2) for lesson in batch]
         assert replayed.step(number, batch)[:3] == eager.step(number, batch)[:3]
         for ours, theirs in zip(replayed.trained.values(), eager.trained.values(), strict=True):
             assert torch.equal(ours.grad, theirs.grad)

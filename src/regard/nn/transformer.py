@@ -142,6 +142,11 @@ class Classifier(nn.Module):
         logits: Tensor = self.out(self.transform(rows))
         return logits
 
+    def loss(self, x: Tensor, segments: Segments, targets: Tensor, smoothing: float, share: float) -> Tensor:
+        """As `Head.loss`."""
+        rows = self.transform(x if self.reads == "tokens" else pooled(x, segments, self.reads))
+        return ops.cross_entropy(rows, self.out.weight, self.out.bias, 1.0, targets, smoothing, share)
+
 
 class Projection(nn.Module):
     """From hidden states to one vector for each sequence."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import Parameter, functional
+from torch.nn import Parameter
 
 from regard import nn, ops
 from regard.checkpoints.load import Checkpoint, read_checkpoint
@@ -49,9 +49,7 @@ class Learner(torch.nn.Module):
         wanted = np.concatenate([lesson.targets for lesson in lessons], dtype=np.int64)
         targets = torch.as_tensor(wanted, device=hidden.device)
         if model.classifier:
-            logits = model.classifier(hidden, layout.own)
-            logits = logits.to(hidden.dtype)
-            return share * functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+            return model.classifier.loss(hidden, layout.own, targets, smoothing, share)
         assert model.head
         if wanted.min() < 0:
             rows = torch.as_tensor(np.flatnonzero(wanted >= 0), device=hidden.device)

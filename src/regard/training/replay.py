@@ -20,14 +20,14 @@ HEADROOM = 1.125  # batches differ a little in size
 
 
 class StepReplay:
-    """It gives the same bits as `Learner`, for a model that writes tokens and does all its work in the ops."""
+    """It gives the same bits as `Learner`, for a model that reads tokens and does all its work in the ops."""
 
     def __init__(self, module: nn.Transformer, launcher: Launcher, smoothing: float) -> None:
         self._module, self._launcher, self._smoothing = module, launcher, smoothing
         self._record: _Record | None = None
         self._rooms: list[int] = []
-        writes = bool(module.head) and not (module.classifier or module.partner or module.spec.inputs)
-        self.recordable = writes and not is_hooked(module)
+        self._labels = len(module.spec.classifier.labels) if module.spec.classifier else module.spec.vocabulary
+        self.recordable = not (module.partner or module.spec.inputs or is_hooked(module))
 
     def gradients(self, lessons: Sequence[Lesson], share: float) -> float | None:
         """Leaves the gradients and returns the loss, or else does nothing and returns None."""
@@ -39,7 +39,7 @@ class StepReplay:
             np.flatnonzero(targets >= 0),
         )
         inputs = [targets[scored], scored, *inputs_of([lesson.sequence for lesson in lessons], sources or None)]
-        if targets.max() >= spec.vocabulary:  # the loss's kernel would read outside its row
+        if targets.max() >= self._labels:  # the loss's kernel would read outside its row
             return None
         spec.last_stack.check_length(max(len(lesson.sequence) for lesson in lessons), "A sequence")
         if spec.encoder and sources:
@@ -49,7 +49,7 @@ class StepReplay:
             return self._record.result()
         self._record, wanted = None, [int(HEADROOM * len(array)) + 1 for array in inputs]
         self._rooms = list(map(max, self._rooms or wanted, wanted))
-        self._rooms[:2] = [self._rooms[2]] * 2
+        self._rooms[:2] = [self._rooms[5 if spec.classifier else 2]] * 2  # a target for each segment, or each token
         try:
             self._record = _Record(self._module, self._launcher, self._smoothing, is_whole, inputs, self._rooms)
         except Unrecordable:
@@ -67,7 +67,6 @@ class _Record:
         inputs: Sequence[Array],
         rooms: Sequence[int],
     ) -> None:
-        assert module.head
         self.is_whole, self._launcher = is_whole, (launcher := RecordingLauncher(like))
         self._counts, self._share = np.zeros(len(inputs), np.int64), np.ones(1)
         self._buffers = [np.zeros((room, *x.shape[1:]), x.dtype) for x, room in zip(inputs, rooms, strict=True)]
@@ -79,12 +78,15 @@ class _Record:
         with using(TrainingBackend(launcher)), OnlyKernels(launcher):
             with Watch(launcher):
                 hidden = hidden_states(module, *tensors)
-                rows, share = (
-                    hidden if is_whole else ops.lookup(hidden, scored),
-                    launcher.varying(self._share.item, 1.0),
-                )
-                loss = module.head.loss(rows, targets, smoothing, share)
-                del hidden, rows
+                share = launcher.varying(self._share.item, 1.0)
+                if module.classifier:
+                    loss = module.classifier.loss(hidden, ops.Segments(tensors[3]), targets, smoothing, share)
+                else:
+                    assert module.head
+                    loss = module.head.loss(
+                        hidden if is_whole else ops.lookup(hidden, scored), targets, smoothing, share
+                    )
+                del hidden
             self._gradients = torch.autograd.grad(loss, self._parameters, one, allow_unused=True)
         self._loss: Tensor = loss.detach()
 

@@ -16,6 +16,7 @@ from regard.kernels.cpu.rows import NO_ROWS, Rows
 from regard.kernels.cpu.tiles import tile_address
 from regard.kernels.cpu.training import operands
 from regard.kernels.cpu.training.attention import AttentionGradientCall, attention_backward
+from regard.kernels.cpu.training.pool import pool_backward
 from regard.kernels.cpu.training.scan import ScanGradientCall, has_room, scan_backward
 from regard.kernels.cpu.vector import WIDE
 from regard.ops.cpu import CpuBackend
@@ -156,6 +157,19 @@ class Mixers:
         return self._done(out, inputs, backward, x, steps, writes, reads)
 
     def pool(self, x: Tensor, segments: Segments, largest: bool = False) -> Any:
-        if largest or not (x.is_cpu and self._launcher.covers(segments, len(x), len(x))):
+        return NotImplemented if largest else self._pooled(x, self._forward.pool(x, segments))
+
+    def pick(self, x: Tensor, segments: Segments, last: bool = False) -> Any:
+        return self._pooled(x, self._forward.pick(x, segments, last))
+
+    def _pooled(self, x: Tensor, out: Any) -> Any:
+        if out is NotImplemented:
             return NotImplemented
-        return torch.segment_reduce(x, "mean", lengths=segments.table[:, 1].contiguous())
+        call, make_room = self._launcher.calls[-1][1]._replace(x=NO_ROWS, out=NO_ROWS), self._gradient_for(x)
+
+        def backward(gradient: Tensor) -> Gradients:
+            spread = make_room()
+            self._launcher.add(pool_backward, call._replace(x=rows_of(spread), out=rows_of(gradient)))
+            return [spread]
+
+        return self._done(out, (x,), backward)
