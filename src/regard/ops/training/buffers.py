@@ -18,6 +18,7 @@ STAGGER = 80  # floats between the starts of successive blocks, which would othe
 
 class Buffers:
     pooled_from = 1 << 14  # floats. The system's allocator keeps smaller pieces by itself
+    loosest_fit = LOOSEST_FIT
 
     def __init__(self) -> None:
         self._free: list[NDArray[np.float32]] = []  # by size, and among equals the last freed first
@@ -38,10 +39,16 @@ class Buffers:
         while self._returned:
             bisect.insort_left(self._free, self._returned.pop(0), key=len)
         place = bisect.bisect_left(self._free, size, key=len)
-        if place < len(self._free) and len(self._free[place]) <= size * LOOSEST_FIT:
+        if place < len(self._free) and len(self._free[place]) <= size * self.loosest_fit:
             return self._free.pop(place)
+        return self._new_block(size, place)
+
+    def _new_block(self, size: int, place: int) -> NDArray[np.float32]:
         if place and len(self._free[place - 1]) * LOOSEST_FIT >= size:
             del self._free[place - 1]  # outgrown
+        return self._allocate(int(size * HEADROOM))
+
+    def _allocate(self, size: int) -> NDArray[np.float32]:
         self._made += 1
         skipped = self._made % 32 * STAGGER
-        return allocate(4 * (int(size * HEADROOM) + skipped)).view(np.float32)[skipped:]
+        return allocate(4 * (size + skipped)).view(np.float32)[skipped:]

@@ -48,7 +48,7 @@ class _Extent(NamedTuple):
 class _KeptBuffers(Buffers):
     """Gives nothing back to the system, since a record holds bare addresses."""
 
-    pooled_from = 0
+    pooled_from, loosest_fit = 0, 3.0  # so that weights' gradients take over the blocks of activations
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,8 +57,12 @@ class _KeptBuffers(Buffers):
 
     def _block(self, size: int) -> NDArray[np.float32]:
         block = super()._block(size)
-        self.blocks[block.ctypes.data] = block
         self.extents.pop(block.ctypes.data, None)
+        return block
+
+    def _new_block(self, size: int, place: int) -> NDArray[np.float32]:
+        block = self._allocate(size)
+        self.blocks[block.ctypes.data] = block
         return block
 
 

@@ -4,7 +4,7 @@ An operand has lines, and a depth along which they are summed. Memory holds it e
 after a line, or `across` it. The depth is cut into stretches, and the same stretch of both sides is multiplied at once.
 
 For int16, each line of a stretch is scaled to a length of 32,767. By the Cauchy-Schwarz inequality no sum can then
-overflow 32 bits, and a typical number keeps eleven bits where bfloat16 keeps eight.
+overflow 32 bits, and a typical number keeps ten or eleven bits where bfloat16 keeps eight.
 """
 
 import math
@@ -34,7 +34,7 @@ from regard.kernels.cpu.vector import (
 PRODUCTS = Product.FLOAT, Product.BFLOAT, Product.SHORT
 FLOAT, BFLOAT, SHORT = range(len(PRODUCTS))
 
-MAX_STEPS = 256  # words in a stretch of one line
+MAX_STEPS = 512  # words in a stretch of one line
 LENGTH = 32_767
 LEAST_SQUARES = 1e-30  # so that a line of zeros has a scale
 ROWS_AHEAD = 8
