@@ -16,7 +16,7 @@ from regard.ops.training.launcher import Launcher
 from regard.ops.training.recording import OnlyKernels, RecordingLauncher
 from regard.training.objectives import Lesson
 
-HEADROOM = 1.125  # batches differ a little in size
+HEADROOM = {1: 1.125, 2: 1.5}  # batches differ a little in their tokens, and more in their tables of segments
 
 
 class StepReplay:
@@ -47,7 +47,7 @@ class StepReplay:
         is_whole = len(scored) == len(targets)
         if self._record and self._record.is_whole == is_whole and self._record.play(inputs, share):
             return self._record.result()
-        self._record, wanted = None, [int(HEADROOM * len(array)) + 1 for array in inputs]
+        self._record, wanted = None, [int(HEADROOM[array.ndim] * len(array)) + 1 for array in inputs]
         self._rooms = list(map(max, self._rooms or wanted, wanted))
         self._rooms[:2] = [self._rooms[5 if spec.classifier else 2]] * 2  # a target for each segment, or each token
         try:
