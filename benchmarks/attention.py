@@ -63,7 +63,7 @@ def full(length: int, causal: bool, rounds: int) -> None:
     heads, title = LONG_HEADS if length >= LONG else HEADS, f"{'Causal' if causal else 'Full'}, {length:,} tokens"
     parts, rule = _parts(length, heads, SIZE), ops.Rule(SIZE**-0.5, causal)
     contenders = [Contender(_attend(parts, rule), parts, context) for context in (nn.kernels, FLOAT)]
-    has_bfloat = "avx512_bf16" in machine.instruction_sets()  # without which that is several times slower
+    has_bfloat = "avx512_bf16" in machine.instruction_sets()  # without which that is the slower
     for dtype in [torch.float32, *[torch.bfloat16] * has_bfloat]:
         parts = _parts(1, heads, length, SIZE, dtype=dtype)
         contenders.append(Contender(functools.partial(scaled_dot_product_attention, *parts, is_causal=causal), parts))
