@@ -23,8 +23,8 @@ class Rules:
         penalises = decoding.no_repeat_ngram or decoding.repetition_penalty != 1 or self._counts
         narrows = decoding.banned_first or any(len(choices) > 1 for choices in decoding.opening)
         are_few = len(decoding.banned_tokens) <= FEW_BANS and self._bans.keys() <= {0}
-        has_rows = decoding.require  # such a search looks past the candidates
-        self.active = bool(penalises or narrows or (self._bans and (has_rows or not are_few)))
+        # A search for required phrases looks past the candidates, so it needs whole rows.
+        self.active = bool(penalises or narrows or (self._bans and (decoding.require or not are_few)))
         self.struck = frozenset(() if self.active else (token for (token,) in decoding.banned_tokens))
         self.amends = bool(self.struck or decoding.opening or decoding.last_token is not None)
 

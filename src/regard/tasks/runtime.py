@@ -62,7 +62,7 @@ class Runtime:
     def abilities(self) -> list[str]:
         spec, tasks = self.spec, {task.name for task in self.usage.tasks}
         predicts = bool(spec.head) and self.reads_text
-        writes, rewrites = predicts and bool(spec.decoder), predicts and spec.kind == "encoder-decoder"
+        writes, rewrites = self.writes and self.reads_text, predicts and spec.kind == "encoder-decoder"
         reads = spec.classifier.reads if spec.classifier else None
         able = {
             "chat": writes and self.usage.chat_template,
