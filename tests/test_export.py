@@ -1,11 +1,13 @@
 """Models that never were transformers checkpoints, and the side files. `test_families.py` exports every family."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import tiny
+import tokenizers
 import torch
 import transformers
 from training_data import NUMBERS, parallel, write_lines
@@ -85,27 +87,39 @@ def test_a_trained_model_writes_the_same_text_with_no_settings_given(task, name,
     assert tokenizer.decode(written, skip_special_tokens=True).strip() == ours.text.strip()
 
 
-def test_a_newly_trained_classifier_gives_the_same_scores_in_a_padded_batch(tmp_path):
-    rows = [f"{first} {second}\t{len(first)}" for first in NUMBERS for second in NUMBERS]
-    data, texts = write_lines(tmp_path / "data.tsv", ["text\tlabel", *rows]), ["two", "three four five"]
-    model = regard.train("classification", data=data, out=tmp_path / "run", steps=5, quiet=True)
-    exported = getattr(transformers, model.export(tmp_path / "out")).from_pretrained(tmp_path / "out")
-    batch = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(texts, padding=True, return_tensors="pt")
+@pytest.mark.parametrize(
+    ("start", "stem"),
+    [
+        ({}, "EuroBert"),
+        ({"spec": shrunk("tiny-decoder")}, "Llama"),
+        ({"spec": shrunk("bert-base")}, "Bert"),
+        ("bert-tokens", "Bert"),
+        ("distilbert", "DistilBert"),
+        ("xlm-roberta-classifier", "XLMRoberta"),
+        ("mpnet", "MPNet"),
+        ("gpt2", "GPT2"),
+        ("bart", "Bart"),
+        ("flan-t5", "T5"),
+        ("mt5", "MT5"),
+    ],
+)
+def test_a_new_classifier_gives_the_same_scores(start, stem, saved, tmp_path):
+    if isinstance(start, str):
+        start = {"base": shutil.copytree(saved(start)[1], tmp_path / "base")}
+        tokenizer, end = tiny.tokenizer(), json.loads((tmp_path / "base/config.json").read_text())["eos_token_id"]
+        frame = ("$A </s>", None, [("</s>", 1)]) if end == 1 else ("<s> $A", None, [("<s>", 2)])  # as real ones do
+        tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(*frame)
+        tokenizer.save_pretrained(tmp_path / "base")
+    data = write_lines(tmp_path / "a.tsv", ["text\tlabel", *(f"{a} {b}\t{len(a)}" for a in NUMBERS for b in NUMBERS)])
+    model = regard.train("classification", data=data, out=tmp_path / "run", steps=2, rate=0.01, quiet=True, **start)
+    assert model.export(tmp_path / "out") == f"{stem}ForSequenceClassification"
+    exported = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
+    texts = ["three four five", "two"][: 1 + (exported.config.pad_token_id is not None)]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    batch = tokenizer(texts, padding=len(texts) > 1, return_tensors="pt")
     for labels, scores in zip(model.classify(texts), exported(**batch).logits.softmax(-1).tolist(), strict=True):
-        assert dict(labels) == pytest.approx(
-            dict(zip(exported.config.id2label.values(), scores, strict=True)), abs=1e-5
-        )
-
-
-def test_a_classifier_trained_on_a_decoder_gives_the_same_scores(tmp_path):
-    data = write_lines(
-        tmp_path / "data.tsv", ["text\tlabel", *(f"{a} {b}\t{len(a)}" for a in NUMBERS for b in NUMBERS)]
-    )
-    model = regard.train("classification", data=data, out=tmp_path / "run", preset="tiny-decoder", steps=5, quiet=True)
-    exported = getattr(transformers, model.export(tmp_path / "out")).from_pretrained(tmp_path / "out")
-    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("two six", return_tensors="pt")
-    scores = dict(zip(exported.config.id2label.values(), exported(**ids).logits[0].softmax(0).tolist(), strict=True))
-    assert dict(model.classify("two six")) == pytest.approx(scores, abs=1e-5)
+        wanted = dict(zip(exported.config.id2label.values(), scores, strict=True))
+        assert dict(labels) == pytest.approx(wanted, abs=1e-5)
 
 
 def test_the_image_preset_gives_the_same_labels(tmp_path):

@@ -45,6 +45,7 @@ MODELS = {
     "t5": lambda: hf.T5ForConditionalGeneration(hf.T5Config(**_T5, relative_attention_max_distance=40)),
     "t5-deep": lambda: hf.T5ForConditionalGeneration(hf.T5Config(**_T5, num_decoder_layers=3)),
     "flan-t5": lambda: _untied("T5ForConditionalGeneration"),
+    "t5-classifier": _make("T5ForSequenceClassification", **_T5 | _LABELS),
     "mt5": lambda: _untied("MT5ForConditionalGeneration"),
     "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**_TOKENS, bos_token_id=2, n_embd=48, n_head=4, n_layer=2)),
     "llama": _llama(),

@@ -70,6 +70,7 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # what a config may omit
     prefix: str = ""  # which stored names have or lack, according to the class that saved them
     head_class: str = "Model"  # the ending of the class with a vocabulary head
+    head_class_has_prefix: bool = True
     head_prefix: str = ""  # if given, the model has that head only where some stored name starts so
     labellers: tuple[Labeller, ...] = ()
     copies: tuple[tuple[str, ...], ...] = ()  # names for one tensor, of which a file may hold any
@@ -109,6 +110,15 @@ class Family:
             elif output.name not in named and config.get("architectures", list[str]) == [f"{self.stem}Model"]:
                 spec = replace(spec, head=None)
         return Reading(spec, names, named)
+
+    def pooler(self, tensors: Tensors, width: int) -> Tensors:
+        """Under our names, the first layer of its classifier. Pretraining may have left that, though not the last."""
+        return {
+            f"classifier.transform.{leaf}": stored
+            for kind in self.labellers
+            for leaf, shape in (("weight", (width, width)), ("bias", (width,)))
+            if (stored := tensors.get(f"{kind.dense}.{leaf}".removeprefix(self.prefix))) and stored.shape == shape
+        }
 
     def _labeller(self, config: Config, tensors: Tensors) -> Labeller | None:
         stored = [kind for kind in self.labellers if f"{kind.out}.weight" in tensors]

@@ -36,6 +36,8 @@ class Checkpoint:
     on_disk: dict[Tensor, Callable[[], Tensor]] = field(default_factory=dict)
     rounded: dict[Tensor, Callable[[], Rounded | None]] = field(default_factory=dict)  # None once it has changed
     rounding: Rounding | None = None  # the precision that a rounded model runs in by default
+    # Stored values for parameters that a new classifier would have, by their names: the pooler of a bare BERT.
+    spare: Tensors = field(default_factory=dict)
 
     def read(self, parameter: Tensor) -> Tensor:
         """A parameter's values, in the format that they are stored in."""
@@ -75,7 +77,7 @@ def read_spec(name: str | os.PathLike[str]) -> Spec:
 
 
 def read_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
-    folder, rounded, rounding = locate(name), dict[str, Callable[[], Rounded]](), None
+    folder, rounded, rounding, spare = locate(name), dict[str, Callable[[], Rounded]](), None, Tensors()
     if native.holds_model(folder):
         spec, usage = native.read(folder)
         module, settings = empty_module(spec), Config({}, "")
@@ -90,12 +92,11 @@ def read_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
             name: tuple(replace(source, name=source.name.removeprefix(family.prefix)) for source in sources)
             for name, sources in all_sources(module, names).items()
         }
-        readers = _match(module, wanted, tensors, family.ignored)
+        readers, spare = _match(module, wanted, tensors, family.ignored), family.pooler(tensors, spec.width)
         usage = family.read_usage(read_usage(folder, config, spec), folder, config)
         tokenizer = find_tokenizer(folder, settings, config.get("tokenizer_class", str, family.tokenizer_class))
-    checkpoint = Checkpoint(module, usage, tokenizer, readers)
+    checkpoint = Checkpoint(module, usage, tokenizer, readers, rounding=rounding, spare=spare)
     checkpoint.rounded = {module.get_parameter(name): read for name, read in rounded.items()}
-    checkpoint.rounding = rounding
     large = {part.weight for part in module.modules() if isinstance(part, nn.Linear | nn.Embedding | nn.Head)}
     checkpoint.materialise(parameter for parameter in module.parameters() if parameter not in large)
     return checkpoint

@@ -85,11 +85,11 @@ def _starting_point(objective: Objective, split: Split, folder: Path) -> tuple[S
     recipe, labels = objective.recipe, tuple(sorted(split.labels))
     if recipe.base:
         base = regard.load(recipe.base, device="cpu")
-        spec = _adapted(objective, base.spec, labels)
+        spec = _adapted(objective, base.spec, base.usage, labels)
         if spec.vocabulary:
             (folder / TOKENIZER).write_text(base.runtime.tokenizer.definition, "utf-8")
         return spec, base.usage
-    spec = _adapted(objective, recipe.spec or preset(recipe.preset or objective.preset), labels)
+    spec = _adapted(objective, recipe.spec or preset(recipe.preset or objective.preset), Usage(), labels)
     check_memory(spec)
     if not spec.vocabulary:
         return spec, Usage()
@@ -100,13 +100,13 @@ def _starting_point(objective: Objective, split: Split, folder: Path) -> tuple[S
     return replace(spec, vocabulary=len(json.loads(definition)["model"]["vocab"])), usage
 
 
-def _adapted(objective: Objective, spec: Spec, labels: tuple[str, ...]) -> Spec:
+def _adapted(objective: Objective, spec: Spec, usage: Usage, labels: tuple[str, ...]) -> Spec:
     if not (isinstance(spec.inputs, Patches) if objective.reads_images else spec.inputs is None):
         raise RegardError(
             f"Training for {objective.recipe.task} needs a model that reads "
             f"{'images' if objective.reads_images else 'only text'}, such as the preset {objective.preset!r}."
         )
-    return objective.spec_from(spec, labels)
+    return objective.spec_from(spec, usage, labels)
 
 
 class _Encoder:

@@ -22,6 +22,9 @@ DEFAULTS = {
     "decoder_start_token_id": 2,
 }
 COPIES = (("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"),)
+LABELLER = Labeller(
+    "ForSequenceClassification", "last", "classification_head.out_proj", "classification_head.dense", "tanh"
+)
 
 
 def encoder_decoder(config: Config, encoder: Stack, logit_bias: bool) -> Spec:
@@ -83,11 +86,7 @@ FAMILY = Family(
     DEFAULTS | {"vocab_size": 50_265},
     prefix="model.",
     head_class="ForConditionalGeneration",
-    labellers=(
-        Labeller(
-            "ForSequenceClassification", "last", "classification_head.out_proj", "classification_head.dense", "tanh"
-        ),
-    ),
+    labellers=(LABELLER,),
     copies=COPIES,
     ignored=(r"(en|de)coder\.version",),
     tokenizer_class="BartTokenizer",

@@ -1,5 +1,6 @@
 """T5, T5 1.1 and Flan-T5."""
 
+from regard.checkpoints.families import bart
 from regard.checkpoints.family import Family, Settings
 from regard.checkpoints.folder import Config
 from regard.checkpoints.layers import ACTIVATIONS, Depth, first_layer, vocabulary_settings
@@ -83,8 +84,11 @@ FAMILY = Family(
     names,
     {"vocab_size": 32_128, "d_ff": 2048, "num_layers": 6, "num_heads": 8, "feed_forward_proj": "relu"}
     | {"pad_token_id": 0, "eos_token_id": 1},
+    prefix="transformer.",
     head_class="ForConditionalGeneration",
-    copies=(("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"),),
+    head_class_has_prefix=False,
+    labellers=(bart.LABELLER,),
+    copies=bart.COPIES,
     ignored=(r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight",),  # never used
     tokenizer_class="T5Tokenizer",
 )

@@ -68,7 +68,7 @@ class Objective(abc.ABC):
         return label
 
     @abc.abstractmethod
-    def spec_from(self, spec: Spec, labels: tuple[str, ...]) -> Spec:
+    def spec_from(self, spec: Spec, usage: Usage, labels: tuple[str, ...]) -> Spec:
         """The model to train, given that of the preset or the base."""
 
     def usage_from(self, runtime: Runtime) -> Usage:
@@ -121,6 +121,11 @@ def spelt(runtime: Runtime, tokens: Ids | list[int]) -> str:
         else:
             run.append(token)
     return text + runtime.tokenizer.decode(run)
+
+
+def a_step_behind(runtime: Runtime, tokens: Ids | list[int]) -> Ids:
+    """What the decoder of an encoder-decoder reads, for these tokens."""
+    return np.concatenate(([runtime.usage.start_token or 0], tokens[:-1]), dtype=np.int32, casting="unsafe")
 
 
 def end_token(runtime: Runtime) -> int:

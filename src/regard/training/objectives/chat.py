@@ -57,7 +57,7 @@ class Chat(Objective):
     def identity(self, record: Record) -> Sequence[str]:
         return [" ".join(content for role, content in record.values if role == "user")]
 
-    def spec_from(self, spec: Spec, labels: tuple[str, ...]) -> Spec:
+    def spec_from(self, spec: Spec, usage: Usage, labels: tuple[str, ...]) -> Spec:
         return self.with_head(spec, "decoder-only", Head())
 
     def usage_from(self, runtime: Runtime) -> Usage:

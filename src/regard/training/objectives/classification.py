@@ -6,14 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
+from regard.checkpoints.fitting import with_family_classifier
 from regard.data.labelled import LABELLED_TEXT, meaning_of
 from regard.data.records import Record, stream_records
 from regard.errors import RegardError
 from regard.model import Model
-from regard.spec import Classifier, Spec
+from regard.spec import Classifier, Spec, Usage
 from regard.tasks.runtime import Runtime
 from regard.training.corpus import Example
-from regard.training.objectives.base import SAMPLES, Lesson, Objective, Verdict, spelt
+from regard.training.objectives.base import SAMPLES, Lesson, Objective, Verdict, a_step_behind, spelt
 
 
 class Classification(Objective):
@@ -31,8 +32,8 @@ class Classification(Objective):
     def meaning(self, label: str) -> str:
         return meaning_of(label)
 
-    def spec_from(self, spec: Spec, labels: tuple[str, ...]) -> Spec:
-        return with_classifier(spec, labels)
+    def spec_from(self, spec: Spec, usage: Usage, labels: tuple[str, ...]) -> Spec:
+        return with_classifier(spec, usage, labels)
 
     def encode(self, runtime: Runtime, records: Sequence[Record]) -> Iterator[tuple[int, Example]]:
         numbers = {self.meaning(label): number for number, label in enumerate(labels_of(runtime))}
@@ -44,7 +45,10 @@ class Classification(Objective):
             yield record.line, Example(tokens, label=numbers[label])
 
     def lessons(self, runtime: Runtime, examples: Sequence[Example], draws: np.random.Generator) -> list[Lesson]:
-        return [Lesson(np.asarray(example.tokens), np.array([example.label], np.int32)) for example in examples]
+        lessons = [Lesson(np.asarray(example.tokens), np.array([example.label], np.int32)) for example in examples]
+        if runtime.spec.kind != "encoder-decoder":
+            return lessons
+        return [Lesson(a_step_behind(runtime, tokens), label, tokens) for tokens, label, *_ in lessons]
 
     def shown(self, runtime: Runtime, example: Example) -> str:
         return f"{spelt(runtime, example.tokens)}  ->  {labels_of(runtime)[example.label]}"
@@ -61,15 +65,17 @@ class Classification(Objective):
         return Verdict({"accuracy": 100 * right / len(records)}, samples)
 
 
-def with_classifier(spec: Spec, labels: tuple[str, ...]) -> Spec:
-    """A base's own classifier is kept if it has these labels. Of an encoder-decoder, only the encoder is."""
-    own = spec.classifier if spec.kind != "encoder-decoder" else None
-    if own and own.reads != "tokens" and set(labels) <= set(own.labels):
+def with_classifier(spec: Spec, usage: Usage, labels: tuple[str, ...]) -> Spec:
+    """A base's own classifier is kept if it has these labels. A new one is its family's, so that it can be exported.
+
+    Where no family has one, an encoder-decoder keeps only its encoder.
+    """
+    if (own := spec.classifier) and own.reads != "tokens" and set(labels) <= set(own.labels):
         return spec
     if len(labels) < 2:
         raise RegardError(f"Classification needs two labels or more, and the data has only {labels}.")
     classifier = Classifier(labels, "first" if spec.inputs else "mean" if spec.encoder else "last")
-    return replace(
+    return with_family_classifier(spec, usage, labels) or replace(
         spec, decoder=None if spec.encoder else spec.decoder, head=None, projection=None, classifier=classifier
     )
 

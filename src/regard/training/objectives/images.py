@@ -131,10 +131,10 @@ class Images(_OnImages):
     def label(self, record: Record) -> str:
         return str(record.values[1])
 
-    def spec_from(self, spec: Spec, labels: tuple[str, ...]) -> Spec:
+    def spec_from(self, spec: Spec, usage: Usage, labels: tuple[str, ...]) -> Spec:
         self.require_kind(spec, "encoder-only")
         return replace(
-            with_classifier(self._resized(spec), labels), vocabulary=spec.vocabulary * bool(self.recipe.base)
+            with_classifier(self._resized(spec), usage, labels), vocabulary=spec.vocabulary * bool(self.recipe.base)
         )
 
     def usage_from(self, runtime: Runtime) -> Usage:
@@ -173,7 +173,7 @@ class Captions(_OnImages):
     def texts(self, record: Record) -> Sequence[str]:
         return record.values[1:2]
 
-    def spec_from(self, spec: Spec, labels: tuple[str, ...]) -> Spec:
+    def spec_from(self, spec: Spec, usage: Usage, labels: tuple[str, ...]) -> Spec:
         self.require_kind(spec, "two-tower")
         assert spec.partner
         return replace(spec, partner=self._resized(spec.partner))

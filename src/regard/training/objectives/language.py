@@ -70,7 +70,7 @@ class _Language(Objective):
 class CausalLanguage(_Language):
     preset, frame = "tiny-decoder", "$A"
 
-    def spec_from(self, spec: Spec, labels: tuple[str, ...]) -> Spec:
+    def spec_from(self, spec: Spec, usage: Usage, labels: tuple[str, ...]) -> Spec:
         return self.with_head(spec, "decoder-only", Head())
 
     def usage_from(self, runtime: Runtime) -> Usage:
@@ -91,7 +91,7 @@ class CausalLanguage(_Language):
 class MaskedLanguage(_Language):
     preset, frame = "tiny-encoder", "<s> $A </s>"
 
-    def spec_from(self, spec: Spec, labels: tuple[str, ...]) -> Spec:
+    def spec_from(self, spec: Spec, usage: Usage, labels: tuple[str, ...]) -> Spec:
         return self.with_head(spec, "encoder-only", Head(bias=True, transform="gelu"))
 
     def corpora(self, runtime: Runtime, training: Path, validation: Path) -> tuple[Corpus | Windows, Corpus | Windows]:

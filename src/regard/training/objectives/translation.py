@@ -17,7 +17,7 @@ from regard.tasks.languages import fitting_tasks, sides
 from regard.tasks.runtime import Runtime
 from regard.tasks.sentences import LENGTH_FACTOR, LENGTH_SLACK
 from regard.training.corpus import Example
-from regard.training.objectives.base import SAMPLES, Lesson, Objective, Verdict, end_token, spelt
+from regard.training.objectives.base import SAMPLES, Lesson, Objective, Verdict, a_step_behind, end_token, spelt
 
 _SOURCE_NAMES = "source", "src", "source_text", "input", "document", "article", "question", "text"
 _TARGET_NAMES = "target", "tgt", "trg", "target_text", "output", "translation", "summary", "answer"
@@ -37,7 +37,7 @@ class Translation(Objective):
         )
         return stream_records(paths[0], [form], recipe.columns, recipe.encoding)
 
-    def spec_from(self, spec: Spec, labels: tuple[str, ...]) -> Spec:
+    def spec_from(self, spec: Spec, usage: Usage, labels: tuple[str, ...]) -> Spec:
         return self.with_head(spec, "encoder-decoder", Head())
 
     def usage_from(self, runtime: Runtime) -> Usage:
@@ -63,9 +63,8 @@ class Translation(Objective):
             yield record.line, Example(target if target[-1:] == [end] else [*target, end], source)
 
     def lessons(self, runtime: Runtime, examples: Sequence[Example], draws: np.random.Generator) -> list[Lesson]:
-        start = np.array([runtime.usage.start_token or 0], np.int32)
         return [
-            Lesson(np.concatenate((start, tokens[:-1])), np.asarray(tokens), np.asarray(source))
+            Lesson(a_step_behind(runtime, tokens), np.asarray(tokens), np.asarray(source))
             for tokens, source, *_ in examples
         ]
 
