@@ -99,9 +99,9 @@ class Passes:
     def _classify(self, *inputs: Tensor) -> list[Tensor]:
         classifier = self._module.classifier
         assert classifier
-        if classifier.reads in ("first", "last") and not self._is_hooked:  # a hook expects a row for each token
-            return [classifier(hidden_states(self._module, *inputs, reads=classifier.reads), None)]
-        return [classifier(hidden_states(self._module, *inputs), Segments(inputs[3]))]
+        reads = "tokens" if self._is_hooked else self._module.rows_read  # a hook expects a row for each token
+        hidden = hidden_states(self._module, *inputs, reads=reads)
+        return [classifier(hidden, Segments(inputs[3]) if reads == "tokens" else None)]
 
     def predict(self, sequences: Sequences, token: int, count: int) -> list[Array]:
         """Wherever the token stands: the likeliest `count` tokens for that place, and their log-probabilities."""

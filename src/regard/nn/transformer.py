@@ -138,14 +138,20 @@ class Classifier(nn.Module):
 
     def forward(self, x: Tensor, segments: Segments | None) -> Tensor:
         """Without segments, the rows are those to be read already."""
-        rows = x if segments is None or self.reads == "tokens" else pooled(x, segments, self.reads)
-        logits: Tensor = self.out(self.transform(rows))
+        logits: Tensor = self.out(self._read(x, segments))
         return logits
 
-    def loss(self, x: Tensor, segments: Segments, targets: Tensor, smoothing: float, share: float) -> Tensor:
+    def loss(self, x: Tensor, segments: Segments | None, targets: Tensor, smoothing: float, share: float) -> Tensor:
         """As `Head.loss`."""
-        rows = self.transform(x if self.reads == "tokens" else pooled(x, segments, self.reads))
-        return ops.cross_entropy(rows, self.out.weight, self.out.bias, 1.0, targets, smoothing, share)
+        return ops.cross_entropy(
+            self._read(x, segments), self.out.weight, self.out.bias, 1.0, targets, smoothing, share
+        )
+
+    def _read(self, x: Tensor, segments: Segments | None) -> Tensor:
+        rows: Tensor = self.transform(
+            x if segments is None or self.reads == "tokens" else pooled(x, segments, self.reads)
+        )
+        return rows
 
 
 class Projection(nn.Module):
@@ -179,6 +185,13 @@ class Transformer(nn.Module):
         assert stack is not None  # the spec has seen to that
         return stack
 
+    @property
+    def rows_read(self) -> str:
+        """As `Stack.forward`'s `reads`: all that a classifier needs. Experts are balanced over every token."""
+        reads = self.classifier.reads if self.classifier else "tokens"
+        has_experts = isinstance(self.last_stack.blocks[-1].feed_forward, Experts)
+        return reads if reads in ("first", "last") and not has_experts else "tokens"
+
     def forward(self, sequences: Sequences, sources: Sequences | None = None, types: Sequences | None = None) -> Tensor:
         """The logits of all the tokens, packed; what a classifier or a projection gives; or else hidden states."""
         hidden, layout = self.states(sequences, sources, types)
@@ -186,7 +199,11 @@ class Transformer(nn.Module):
         return self.head(hidden) if self.head else top(hidden, layout.own) if top else hidden
 
     def states(
-        self, sequences: Sequences, sources: Sequences | None = None, types: Sequences | None = None
+        self,
+        sequences: Sequences,
+        sources: Sequences | None = None,
+        types: Sequences | None = None,
+        reads: str = "tokens",
     ) -> tuple[Tensor, Layout]:
         """The last stack's hidden states, packed, and where each sequence lies among them."""
         if (sources is not None) != (self.spec.kind == "encoder-decoder"):
@@ -197,7 +214,18 @@ class Transformer(nn.Module):
             source = self.encoder(source_tokens, Layout.of(source_lengths, None, source_tokens.device, penalties))
         tokens, lengths = self._pack(sequences, self.last_stack, self.spec.last_stack)
         layout = Layout.of(lengths, source_lengths, tokens.device, penalties)
-        return self.last_stack(tokens, layout, source, None if types is None else self._ids(types)), layout
+        return self.last_stack(tokens, layout, source, None if types is None else self._ids(types), reads), layout
+
+    def loss(
+        self, hidden: Tensor, segments: Segments, targets: Tensor, scored: Tensor | None, smoothing: float, share: float
+    ) -> Tensor:
+        """Of the states of the `rows_read`. If not all tokens have targets, `scored` says which do."""
+        if self.classifier:
+            return self.classifier.loss(
+                hidden, segments if self.rows_read == "tokens" else None, targets, smoothing, share
+            )
+        assert self.head
+        return self.head.loss(hidden if scored is None else ops.lookup(hidden, scored), targets, smoothing, share)
 
     def similarities(self, texts: Sequences, images: Sequences) -> Tensor:
         """`[texts, images]`: the scaled cosines of two towers' vectors, which are a contrastive loss's logits."""

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from regard import nn, ops
+from regard import nn
 from regard.checkpoints.load import Checkpoint, read_checkpoint
 from regard.ops.dispatch import Backend, using
+from regard.ops.tape import Array
 from regard.spec import Learned, Spec
 from regard.training import lora
 from regard.training.objectives import Lesson
@@ -34,31 +35,25 @@ class Learner(torch.nn.Module):
         if model.partner:
             return share * contrastive_loss(model, lessons, smoothing)
         inputs = [lesson.sequence if lesson.image is None else lesson.image for lesson in lessons]
-        hidden, layout = model.states(inputs, sources or None)
-        loss = self._loss(lessons, hidden, layout, smoothing, share)
+        targets, scored = (torch.as_tensor(each, device=model.embedding.weight.device) for each in targets_of(lessons))
+        hidden, layout = model.states(inputs, sources or None, reads=model.rows_read)
+        loss = model.loss(hidden, layout.own, targets, None if len(scored) == len(hidden) else scored, smoothing, share)
         if not layout.penalties:
             return loss
         weights = hidden.new_tensor([count_targets([lesson]) for lesson in lessons])
         penalty = share * (torch.stack(layout.penalties) * weights).sum()
         return loss + (penalty - penalty.detach())  # it steers the weights, and is no part of the loss that is reported
 
-    def _loss(
-        self, lessons: Sequence[Lesson], hidden: Tensor, layout: ops.Layout, smoothing: float, share: float
-    ) -> Tensor:
-        model = self.model
-        wanted = np.concatenate([lesson.targets for lesson in lessons], dtype=np.int64)
-        targets = torch.as_tensor(wanted, device=hidden.device)
-        if model.classifier:
-            return model.classifier.loss(hidden, layout.own, targets, smoothing, share)
-        assert model.head
-        if wanted.min() < 0:
-            rows = torch.as_tensor(np.flatnonzero(wanted >= 0), device=hidden.device)
-            hidden, targets = ops.lookup(hidden, rows), targets[rows]
-        return model.head.loss(hidden, targets, smoothing, share)
+
+def targets_of(lessons: Sequence[Lesson]) -> tuple[Array, Array]:
+    """Those that count, and their places among all."""
+    targets = np.concatenate([lesson.targets for lesson in lessons], dtype=np.int64)
+    scored = np.flatnonzero(targets >= 0)
+    return targets[scored], scored
 
 
 def count_targets(lessons: Sequence[Lesson]) -> int:
-    return int((np.concatenate([lesson.targets for lesson in lessons]) >= 0).sum())
+    return len(targets_of(lessons)[0])
 
 
 def new_module(prepared: Prepared) -> nn.Transformer:

@@ -14,6 +14,7 @@ from regard.ops.tape import Array, Unrecordable, Watch
 from regard.ops.training.backend import TrainingBackend
 from regard.ops.training.launcher import Launcher
 from regard.ops.training.recording import OnlyKernels, RecordingLauncher
+from regard.training.learner import targets_of
 from regard.training.objectives import Lesson
 
 HEADROOM = {1: 1.125, 2: 1.5}  # batches differ a little in their tokens, and more in their tables of segments
@@ -33,18 +34,15 @@ class StepReplay:
         """Leaves the gradients and returns the loss, or else does nothing and returns None."""
         if not self.recordable:
             return None
-        spec, targets = self._module.spec, np.concatenate([lesson.targets for lesson in lessons], dtype=np.int64)
-        sources, scored = (
-            [lesson.source for lesson in lessons if lesson.source is not None],
-            np.flatnonzero(targets >= 0),
-        )
-        inputs = [targets[scored], scored, *inputs_of([lesson.sequence for lesson in lessons], sources or None)]
+        spec, (targets, scored) = self._module.spec, targets_of(lessons)
+        sources = [lesson.source for lesson in lessons if lesson.source is not None]
+        inputs = [targets, scored, *inputs_of([lesson.sequence for lesson in lessons], sources or None)]
         if targets.max() >= self._labels:  # the loss's kernel would read outside its row
             return None
         spec.last_stack.check_length(max(len(lesson.sequence) for lesson in lessons), "A sequence")
         if spec.encoder and sources:
             spec.encoder.check_length(max(map(len, sources)), "A sequence")
-        is_whole = len(scored) == len(targets)
+        is_whole = len(scored) == sum(len(lesson.targets) for lesson in lessons)
         if self._record and self._record.is_whole == is_whole and self._record.play(inputs, share):
             return self._record.result()
         self._record, wanted = None, [int(HEADROOM[array.ndim] * len(array)) + 1 for array in inputs]
@@ -77,15 +75,9 @@ class _Record:
         self._parameters, one = [each for each in module.parameters() if each.requires_grad], torch.ones(())
         with using(TrainingBackend(launcher)), OnlyKernels(launcher):
             with Watch(launcher):
-                hidden = hidden_states(module, *tensors)
-                share = launcher.varying(self._share.item, 1.0)
-                if module.classifier:
-                    loss = module.classifier.loss(hidden, ops.Segments(tensors[3]), targets, smoothing, share)
-                else:
-                    assert module.head
-                    loss = module.head.loss(
-                        hidden if is_whole else ops.lookup(hidden, scored), targets, smoothing, share
-                    )
+                hidden = hidden_states(module, *tensors, reads=module.rows_read)
+                share, segments = launcher.varying(self._share.item, 1.0), ops.Segments(tensors[3])
+                loss = module.loss(hidden, segments, targets, None if is_whole else scored, smoothing, share)
                 del hidden
             self._gradients = torch.autograd.grad(loss, self._parameters, one, allow_unused=True)
         self._loss: Tensor = loss.detach()
