@@ -125,6 +125,7 @@ def test_json(folder, name, data, spelt, encoding, end, flags):
         ("parallel", "Well, yes;Nun, ja\nNo, sir;Nein, Herr", [("Well, yes", "Nun, ja"), ("No, sir", "Nein, Herr")]),
         ("parallel", '"Go on\tWeiter\nand on"\tSo', [('"Go on', "Weiter"), ('and on"', "So")]),
         ("parallel", '"a\nb"\tc\nd\te', [("a\nb", "c"), ("d", "e")]),
+        ("parallel", "door,Tür\nkey,Taste\nGo on.,So.", [("door", "Tür"), ("key", "Taste"), ("Go on.", "So.")]),
         ("labels", "Fine!,rare\na,no\nb,no", [("Fine!", "rare"), ("a", "no"), ("b", "no")]),
         ("documents", "text\nOne, two; three\nFour", [("One, two; three",), ("Four",)]),
         ("documents", 'text\n"One\ntwo"', [("One\ntwo",)]),
@@ -149,6 +150,13 @@ def test_what_a_table_leaves_no_doubt_about(folder, name, text, expected):
         ("glossary", "a.csv", "bill,Faktura\ndoor,Tür, außen\nkey,Taste", "Line 2 .* has 3 cells"),
         ("glossary", "a.csv", "a,b\nc,d\x1b[0m and so on" + " and on" * 20, "Line 2 .* needs printable text"),
         ("parallel", "a.csv", "Ausgabe,Input\nTür,door", "does not show where"),
+        ("parallel", "a.csv", "Mine,Yours\nGo on.,Weiter.", "Line 1 .* header or an example.* 'Mine,Yours' .* 1,2"),
+        ("parallel", "a.csv", "col_a,col_b\ndoor,Tür\nkey,Taste", "header or an example"),
+        ("parallel", "a.csv", "0,1\ndoor,Tür\nkey,Taste", "header or an example"),
+        ("parallel", "a.csv", "mine,yours\ndoor,门\nkey,键", "header or an example"),
+        ("chat", "a.csv", "Frage:,Antwort:\nWer?,Ich.", "header or an example"),
+        ("documents", "a.csv", "story\nIt was late.", "header or an example"),
+        ("labels", "a.csv", "Meinung,Art\nGut so!,a\nAch je.,b", "header or an example"),
         ("parallel", "a.jsonl", '{"mine": "Tür", "source": "door"}', "does not show where"),
         ("parallel", "a.csv", 'source,target\na,b\n"c" d,e', "row at line 3 .* is broken"),
         ("parallel", "a.jsonl", '{"source": "\\ud83d", "target": "a"}', "source on line 1 .* broken character"),
@@ -162,6 +170,15 @@ def test_what_a_table_leaves_no_doubt_about(folder, name, text, expected):
 def test_what_it_leaves_open_is_named(folder, name, file, text, message):
     with pytest.raises(RegardError, match=message):
         READERS[name][0](saved_as(folder, file, text))
+
+
+def test_columns_settle_whether_the_first_row_is_a_header(folder):
+    path = saved_as(folder, "a.csv", "Hello,Hallo\nGo on.,Weiter.")
+    assert trained("translation", columns="Hello,Hallo")(path) == [("Go on.", "Weiter.")]
+    assert trained("translation", columns="1,2")(path) == [("Hello", "Hallo"), ("Go on.", "Weiter.")]
+    with pytest.raises(RegardError, match=r"--columns 'b,a' .* give the file a header with source, target"):
+        trained("translation", columns="3,2")(saved_as(folder, "a.csv", "n,a,b\n1,Go on.,Weiter."))
+    assert len(trained("translation", columns="3,2")(saved_as(folder, "a.csv", "0,a,b\n1,Go on.,Weiter."))) == 2
 
 
 def test_a_table_may_be_a_pipe():

@@ -14,6 +14,9 @@ ABSENT = sys.maxsize
 
 _WORD = re.compile(r'(?:[^\W_]|")+')  # a quotation mark shows that the row was not split as it was written
 _HEADING = re.compile(r"[\w#()-]*(?: [\w#()-]+){0,2}")  # a few words, and no sentence
+_NAME = re.compile(r"(?:[\w#()/:-]|\.(?=\w)){0,40}(?: [\w#()/:-]{1,40}){0,2}")  # also `text.en` and `Question:`
+_IDENTIFIER = re.compile(r"_|\w\.\w|\d$")
+_RARE = 0.05
 _LANGUAGE_NAMES = {  # a header may also give any other language by its code
     "ar": ("ara", "arabic", "العربية"),
     "cs": ("ces", "czech", "čeština"),
@@ -100,6 +103,20 @@ def places_by_language(cells: Sequence[str], columns: Sequence[Column], name: ob
 def may_be_header(cells: Sequence[str], columns: Sequence[Column]) -> bool:
     """Whether a row that does not name all of the columns still names one."""
     return are_headings(cells) and any(_mentions(cells, column) for column in columns)
+
+
+def stands_out(first: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
+    """Whether a row looks like names, as hardly any of the rows below it do."""
+    if not (others and all(map(_NAME.fullmatch, first))):
+        return False
+    look = list(map(_look, first))
+    return sum(list(map(_look, cells)) == look for cells in others) <= _RARE * len(others)
+
+
+def _look(cell: str) -> tuple[bool, ...]:
+    """Whether it could be a name, is spelt as in a program, starts with a capital, and starts in a script with case."""
+    start = cell[:1]
+    return bool(_NAME.fullmatch(cell)), bool(_IDENTIFIER.search(cell)), start.isupper(), start.upper() != start.lower()
 
 
 def _names(column: Column) -> list[str]:

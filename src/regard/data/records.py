@@ -197,6 +197,8 @@ def _numbered(path: Path, sample: list[Row], form: Form, places: list[int]) -> S
             return Shape(index + 1, row, places)
     first = [cell for at, cell in enumerate(sample[start].cells) if at in places]
     has_header = headers.are_languages(first) or _heads_values(sample[start:], form[-1], places[-1])
+    if not has_header and places != list(range(len(widest.cells))):  # numbering them all in order says "no header"
+        _check_is_example(path, sample[start:], form, places)
     return Shape(start + has_header, widest, places)
 
 
@@ -213,7 +215,26 @@ def _unnamed(path: Path, sample: list[Row], form: Form) -> Shape:
             return Shape(start + 1, usual, places)
     elif headers.may_be_header(first, form):
         raise _unclear(path, form, first)
+    _check_is_example(path, sample[start:], form, places)
     return Shape(start, usual, places)
+
+
+def _check_is_example(path: Path, rows: Sequence[Row], form: Form, places: list[int]) -> None:
+    """A header with unknown names must not pass for an example. It has no value that comes again, and no number."""
+    first, columns = rows[0], [_cells_at(rows, place) for place in range(len(rows[0].cells))]
+    for top, *below in columns:
+        if (top and top in below) or all(number_in(cell) is not None for cell in (top, *below)):
+            return
+    if headers.stands_out(first.cells, [row.cells for row in rows[1:]]):
+        names = ",".join(_cells_at([first], place)[0] for place in places)
+        if places == list(range(len(first.cells))):
+            remedy = "--columns " + ",".join(str(place + 1) for place in places)
+        else:
+            remedy = "the file a header with " + ", ".join(column.names[0] for column in form)
+        raise RegardError(
+            f"Line {first.line} of {path} may be a header or an example: {str(first.cells)[:200]}. If it is a header, "
+            f"give --columns {names!r} for {_roles(form)}. If it is an example, give {remedy}."
+        )
 
 
 def _cells_at(rows: Sequence[Row], place: int) -> list[str]:
