@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import random
 from dataclasses import replace
 
 import pytest
@@ -10,7 +11,7 @@ from training_data import DECODER, pairs, parallel
 
 import regard
 from regard import RegardError, spec
-from regard.data import files, objects
+from regard.data import files, long_texts, objects
 from regard.data.tokenizer import Tokenizer
 from regard.documents import sentences
 from regard.documents.formats import read_document
@@ -67,6 +68,26 @@ def test_endless_nesting(tmp_path):
 def test_a_size_that_no_model_has(make):
     with pytest.raises(RegardError, match=r"less than or equal|over the limit|at most"):
         make()
+
+
+@pytest.mark.parametrize("name", ["llama", "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2"])
+def test_a_long_text_is_tokenised_in_stretches_as_it_would_be_whole(name, saved, monkeypatch):
+    tokenizer, draws = regard.load(saved(name)[1] if name == "llama" else name).tokenizer, random.Random(0)
+    words = ["the ", "Quick", " fox's", "\n", "東京", "🙂", "e\u0301", "</s>", "[SEP]", "1234567", "ﬁ", "   ", ". "]
+    runs = ["", "", "", " " * 700, "-" * 700, "7" * 700, "x" * 700]
+    texts = ["".join([*draws.choices(words, k=600), run, *draws.choices(words, k=600)]) for run in runs]
+    whole = [tokenizer.locate(text, control=control) for text in texts for control in (False, True)]
+    for name, value in (("long_texts.STRETCH", 512), ("tokenizer.STRETCH", 512), ("long_texts.OVERLAP", 256)):
+        monkeypatch.setattr(f"regard.data.{name}", value)
+    assert [tokenizer.locate(text, control=control) for text in texts for control in (False, True)] == whole
+    assert tokenizer.encode(texts) == [ids for ids, _ in whole[::2]]
+    stretches = list(long_texts.tokens_in_stretches(tokenizer._raw, texts[0]))
+    assert len(stretches) >= len(texts[0]) // 512 - 1
+
+
+def test_text_that_is_folded_into_a_control_token_stays_text():
+    tokenizer = regard.load("google-t5/t5-small").tokenizer
+    assert 1 not in tokenizer.locate("a \uff1c/s\uff1e b", framed=False)[0]
 
 
 @pytest.fixture

@@ -11,13 +11,14 @@ from typing import Any, Protocol
 import tokenizers
 from tokenizers import pre_tokenizers
 
+from regard.data.long_texts import STRETCH, tokens_in_stretches
 from regard.data.words import LETTER, check_text
 from regard.errors import RegardError
 
 # What transformers removes the spaces from, for the checkpoints that ask it to.
 _TIDIED = {" ' ": "'", **{f" {mark}": mark for mark in (".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re")}}
 _UNTIDY = re.compile("|".join(map(re.escape, _TIDIED)))
-_LONG_TEXT = 1 << 16  # characters
+_NO_TOKEN = 2**32 - 1
 _CONTEXT = 4  # tokens before a continuation that settle whether it starts with a space
 
 
@@ -27,41 +28,44 @@ class File(Protocol):
     def read_text(self, encoding: str, /) -> str: ...
 
 
+def _built(definition: str) -> tokenizers.Tokenizer:
+    tokenizer = tokenizers.Tokenizer.from_str(definition)
+    tokenizer.no_truncation()  # some files would cut or pad every text
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _literal_twin(definition: str) -> tokenizers.Tokenizer:
+    """One for which `</s>` is four characters of text."""
+    tokenizer = _built(definition)
+    tokenizer.encode_special_tokens = True
+    controls = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
+    if isinstance(tokenizer.model, tokenizers.models.Unigram) and controls:
+        # Unigram models also hold the control tokens as ordinary pieces, so cut each after its first character.
+        starts = "|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in controls)
+        cut = pre_tokenizers.Split(tokenizers.Regex(starts), "merged_with_previous")
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [tokenizer.pre_tokenizer]), cut])
+    return tokenizer
+
+
 class Tokenizer:
     def __init__(self, path: File | str, tidy_spaces: bool = False, parallel: bool = True) -> None:
         """A string is the definition itself."""
         try:
             self.definition = path if isinstance(path, str) else path.read_text("utf-8")
-            self._raw = self._build()
+            self._raw = _built(self.definition)
         except Exception as error:  # the library raises nothing narrower
             name = "A definition" if isinstance(path, str) else path
             raise RegardError(f"{name} is not a valid tokenizer ({error}). Restore it or download it again.") from None
-        self._unframed: Tokenizer | None = None
+        self._literal = functools.cache(functools.partial(_literal_twin, self.definition))  # copies share it
         self._tidies = tidy_spaces and not isinstance(self._raw.model, tokenizers.models.BPE)
         self._parallel = parallel
         self._writable, self._unwritable = set[str](), set[str]()
         added = self._raw.get_added_tokens_decoder()
         self.control_tokens = {token.content: index for index, token in added.items() if token.special}
+        self.control_texts = {index: text for text, index in self.control_tokens.items()}
         contents = sorted(self.control_tokens, key=len, reverse=True)
         self.control_pattern = re.compile("|".join(map(re.escape, contents)) or "(?!)")
-
-    def _build(self) -> tokenizers.Tokenizer:
-        tokenizer = tokenizers.Tokenizer.from_str(self.definition)
-        tokenizer.no_truncation()  # some files would cut or pad every text
-        tokenizer.no_padding()
-        return tokenizer
-
-    @functools.cached_property
-    def _literal(self) -> tokenizers.Tokenizer:
-        """A twin for which `</s>` is four characters of text."""
-        tokenizer = self._build()
-        tokenizer.encode_special_tokens = True
-        if isinstance(tokenizer.model, tokenizers.models.Unigram) and self.control_tokens:
-            # Unigram models also hold the control tokens as ordinary pieces, so cut each after its first character.
-            starts = "|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in self.control_tokens)
-            cut = pre_tokenizers.Split(tokenizers.Regex(starts), "merged_with_previous")
-            tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [tokenizer.pre_tokenizer]), cut])
-        return tokenizer
 
     @functools.cached_property
     def _model(self) -> dict[str, Any]:
@@ -84,7 +88,7 @@ class Tokenizer:
     def with_frame(self, before: Sequence[int], after: Sequence[int]) -> "Tokenizer":
         """A twin that puts these tokens round a text, in place of its own."""
         twin = copy.copy(self)
-        twin.frame, twin._unframed = (list(before), list(after)), self
+        twin.frame = list(before), list(after)
         return twin
 
     @functools.cached_property
@@ -99,9 +103,20 @@ class Tokenizer:
     @functools.cached_property
     def frame(self) -> tuple[list[int], list[int]]:
         """The control tokens that go before a text, and after it."""
-        encoding = self._raw.encode("a")
-        inside = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None] or [0]
-        return encoding.ids[: inside[0]], encoding.ids[inside[-1] + 1 :]
+        text = self._raw.encode("", add_special_tokens=False)
+        text.pad(1, pad_id=_NO_TOKEN)  # a stand-in, since no real text is sure to have a token in every vocabulary
+        ids = self._raw.post_process(text).ids
+        return ids[: ids.index(_NO_TOKEN)], ids[ids.index(_NO_TOKEN) + 1 :]
+
+    @functools.cached_property
+    def word(self) -> list[int]:
+        """The tokens of a plain word, after which others are decoded as they would be within a text."""
+        return list(self._raw.encode("a", add_special_tokens=False).ids)
+
+    def piece(self, token: int) -> str | None:
+        """As the vocabulary spells it."""
+        piece: str | None = self._raw.id_to_token(token)
+        return piece
 
     @functools.cached_property
     def pair_frame(self) -> list[tuple[int | None, int]]:
@@ -114,9 +129,8 @@ class Tokenizer:
     @functools.cached_property
     def word_parts(self) -> tuple[frozenset[int], frozenset[int]]:
         """The tokens that a word's next piece could follow, and those that would be such a piece."""
-        anchor = self._raw.encode("a", add_special_tokens=False).ids
-        skip = len(self._raw.decode(anchor))
-        texts = [self._raw.decode([*anchor, token])[skip:] for token in range(self._raw.get_vocab_size())]
+        skip = len(self._raw.decode(self.word))
+        texts = [self._raw.decode([*self.word, token])[skip:] for token in range(self._raw.get_vocab_size())]
         return (
             frozenset(token for token, text in enumerate(texts) if LETTER.match(text[-1:]) or text == " "),
             frozenset(token for token, text in enumerate(texts) if LETTER.match(text)),
@@ -135,26 +149,31 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str], framed: bool = True, control: bool = False) -> list[list[int]]:
         """Each text's ids. Only with `control` can text spell a control token, and `framed` adds the model's own."""
-        if self._unframed:
-            before, after = self.frame if framed else ([], [])
-            return [before + ids + after for ids in self._unframed.encode(texts, False, control)]
-        for text in texts:
-            check_text(text)
-        if self._parallel and len(texts) > 1:
-            encodings = self._raw.encode_batch_fast(list(texts), add_special_tokens=framed)
+        lengths = [len(check_text(text)) for text in texts]
+        if self._parallel and len(texts) > 1 and max(lengths) <= STRETCH:
+            encodings = self._raw.encode_batch_fast(list(texts), add_special_tokens=False)
+            sequences = [self._as_meant(*pair, control).ids for pair in zip(texts, encodings, strict=True)]
         else:
-            encodings = [self._raw.encode(text, add_special_tokens=framed) for text in texts]
-        sequences: list[list[int]] = [encoding.ids for encoding in encodings]
-        if not control:
-            ids, own = set(self.control_tokens.values()), sum(map(len, self.frame)) if framed else 0
-            for index, sequence in enumerate(sequences):
-                if sum(map(ids.__contains__, sequence)) > own:
-                    sequences[index] = self._literal.encode(texts[index], add_special_tokens=framed).ids
-        return sequences
+            sequences = [self._ids(text, control) for text in texts]
+        before, after = self.frame if framed else ([], [])
+        return [before + ids + after for ids in sequences]
+
+    def _ids(self, text: str, control: bool) -> list[int]:
+        if len(text) > STRETCH:
+            stretches = tokens_in_stretches(self._raw if control else self._literal(), text)
+            return [token for stretch in stretches for _, _, token in stretch]
+        ids: list[int] = self._as_meant(text, self._raw.encode(text, add_special_tokens=False), control).ids
+        return ids
+
+    def _as_meant(self, text: str, encoding: tokenizers.Encoding, control: bool) -> tokenizers.Encoding:
+        """Few texts spell a control token, so the literal twin is made only for those."""
+        if control or self.control_texts.keys().isdisjoint(encoding.ids):
+            return encoding
+        return self._literal().encode(text, add_special_tokens=False)
 
     def is_far_over(self, text: str, tokens: int) -> bool:
-        """Whether a long text's start alone has twice so many. All of it would take some 200 bytes a character."""
-        size = max(_LONG_TEXT, 8 * tokens)
+        """Whether a long text's start alone has twice so many, which spares the time to tokenise the rest."""
+        size = max(STRETCH, 8 * tokens)
         while size < len(text):
             if len(self.encode([text[:size]], False, control=True)[0]) > 2 * tokens:
                 return True
@@ -163,15 +182,16 @@ class Tokenizer:
 
     def locate(self, text: str, framed: bool = True, control: bool = False) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids that `encode` gives, and the span of the text that each stands for."""
-        if self._unframed:
-            (before, after), (ids, spans) = (
-                self.frame if framed else ([], []),
-                self._unframed.locate(text, False, control),
-            )
-            return before + ids + after, [(0, 0)] * len(before) + spans + [(0, 0)] * len(after)
-        is_literal = self.control_pattern.search(check_text(text)) and not control
-        encoding = (self._literal if is_literal else self._raw).encode(text, add_special_tokens=framed)
-        return encoding.ids, encoding.offsets
+        ids, spans = list[int](), list[tuple[int, int]]()
+        if len(check_text(text)) > STRETCH:
+            for stretch in tokens_in_stretches(self._raw if control else self._literal(), text):
+                ids += [token for _, _, token in stretch]
+                spans += [token[:2] for token in stretch]
+        else:
+            encoding = self._as_meant(text, self._raw.encode(text, add_special_tokens=False), control)
+            ids, spans = encoding.ids, encoding.offsets
+        before, after = self.frame if framed else ([], [])
+        return before + ids + after, [(0, 0)] * len(before) + spans + [(0, 0)] * len(after)
 
     def decode(self, tokens: Sequence[int], after: Sequence[int] = ()) -> str:
         """The text of tokens, without control tokens. As a continuation of `after`, it keeps its first space."""

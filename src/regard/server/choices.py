@@ -10,6 +10,7 @@ from regard.engine.search import Certain, Request
 from regard.server import bodies, lengths, settings
 from regard.server.refusals import Refusal
 from regard.server.served import Served
+from regard.server.spelling import bytes_of
 from regard.spec import Decoding
 from regard.tasks.generate import Generation, TextSoFar
 
@@ -37,7 +38,7 @@ class Delta(NamedTuple):
 class Choice:
     def __init__(self, served: Served, generation: Generation, job: Job, rank: int, index: int) -> None:
         self.job, self.index, self.is_finished, self.written = job, index, False, 0
-        self._spelling, self._generation, self._rank = served.spelling, generation, rank
+        self._tokenizer, self._generation, self._rank = served.tokenizer, generation, rank
         self._transcript = TextSoFar(served.tokenizer, job.request)
         self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -63,7 +64,7 @@ class Choice:
             if token not in request.end_tokens:
                 before = None if place else request.prompt
                 chosen, *others = (
-                    Rated(self._spelling.bytes_of(option, before), max(value, _LEAST_LOGPROB))
+                    Rated(bytes_of(self._tokenizer, option, before), max(value, _LEAST_LOGPROB))
                     for option, value in [(token, logprob), *rivals]
                 )
                 listed.append(Written(chosen, self._offset, others))

@@ -11,7 +11,6 @@ from regard.errors import RegardError
 from regard.model import Model
 from regard.server.driver import Driver
 from regard.server.refusals import Refusal
-from regard.server.spelling import Spelling
 from regard.spec import Options, Patches
 from regard.tasks import classify, embed, generate
 from regard.tasks.languages import offered_pairs
@@ -39,7 +38,6 @@ class Served:
         self.abilities, self._sees = self.runtime.abilities, isinstance(model.spec.inputs, Patches)
         if self.runtime.reads_text:
             self.tokenizer = self.runtime.tokenizer
-            self.spelling = Spelling(self.tokenizer)
         elif not self._sees:
             raise RegardError(f"{name} reads {self.runtime.reads}, and the server takes only text and images.")
         self.translations = offered_pairs(self.runtime)

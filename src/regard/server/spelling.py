@@ -1,10 +1,7 @@
 """Single tokens as text and as bytes, for lists of log-probabilities."""
 
-import functools
 import re
 from collections.abc import Sequence
-
-import tokenizers
 
 from regard.data.tokenizer import Tokenizer
 
@@ -16,23 +13,14 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-class Spelling:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._controls = {token: text for text, token in tokenizer.control_tokens.items()}
-        self._word = tokenizer.encode(["a"], framed=False)[0]
-
-    @functools.cached_property
-    def _vocabulary(self) -> tokenizers.Tokenizer:
-        return tokenizers.Tokenizer.from_str(self._tokenizer.definition)
-
-    def bytes_of(self, token: int, before: Sequence[int] | None = None) -> bytes:
-        """What a token adds after these, or else within a text. That may be part of a character."""
-        text = self._controls.get(token) or self._tokenizer.decode([token], self._word if before is None else before)
-        if "\N{REPLACEMENT CHARACTER}" in text:
-            piece = self._vocabulary.id_to_token(token) or text
-            if match := _FALLBACK.fullmatch(piece):
-                return bytes.fromhex(match[1])
-            if _BYTES.keys() >= set(piece):
-                return bytes(map(_BYTES.__getitem__, piece))
-        return text.encode()
+def bytes_of(tokenizer: Tokenizer, token: int, before: Sequence[int] | None = None) -> bytes:
+    """What a token adds after these, or else within a text. That may be part of a character."""
+    context = tokenizer.word if before is None else before
+    text = tokenizer.control_texts.get(token) or tokenizer.decode([token], context)
+    if "\N{REPLACEMENT CHARACTER}" in text:
+        piece = tokenizer.piece(token) or text
+        if match := _FALLBACK.fullmatch(piece):
+            return bytes.fromhex(match[1])
+        if _BYTES.keys() >= set(piece):
+            return bytes(map(_BYTES.__getitem__, piece))
+    return text.encode()

@@ -17,9 +17,9 @@ def with_capitals(tokens: Sequence[int], tokenizer: Tokenizer, language: str | N
     """The text, if each unknown token starts a word and must stand for a capital that the vocabulary lacks."""
     endings = _CAPITALS.get(language or "", {})
     places = [place for place, token in enumerate(tokens) if token == tokenizer.unknown_token]
-    text, (mid_word,) = tokenizer.decode(tokens[: places[0]]), tokenizer.encode(["a"], framed=False)
+    text = tokenizer.decode(tokens[: places[0]])
     for place, end in itertools.pairwise([*places, len(tokens)]):
-        rest = tokenizer.decode(tokens[place + 1 : end], after=mid_word)
+        rest = tokenizer.decode(tokens[place + 1 : end], after=tokenizer.word)
         capital = next((capital for capital, ending in endings.items() if re.match(ending, rest)), "")
         if not tokenizer.lacking(capital) or text[-1:].isalnum():
             return None

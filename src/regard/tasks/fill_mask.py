@@ -25,9 +25,8 @@ def fill_mask(runtime: Runtime, texts: Iterable[str], top: int = 5) -> Iterator[
     top = min(checked(top, Annotated[int, Field(ge=1, le=MAX_TOP)], "top"), runtime.spec.vocabulary)
     tokenizer, mask = runtime.tokenizer, runtime.mask_token
     assert mask is not None
-    (before, after), (word,) = tokenizer.frame, tokenizer.encode(["a"], framed=False)
+    (before, after), word, controls = tokenizer.frame, tokenizer.word, tokenizer.control_texts
     adds_space = tokenizer.decode(word, after=word).startswith(" ")  # before every text, and so after every gap
-    controls = {token: text for text, token in tokenizer.control_tokens.items()}
 
     def tokens_of(text: str) -> list[int]:
         *parts, last = _GAP.split(runtime.plausible(check_text(text)))

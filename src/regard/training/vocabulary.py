@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from regard.data.long_texts import STRETCH
+
 START, END, MASK = CONTROL_TOKENS = "<s>", "</s>", "<mask>"
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 # A word takes the space before it. Digits, signs and line breaks keep to themselves, and no run is endless.
@@ -33,7 +35,8 @@ def train_tokenizer(texts: Sequence[str], size: int, characters: bool, frame: st
         limit_alphabet=len(alphabet),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(texts, trainer)
+    stretches = (text[start : start + STRETCH] for text in texts for start in range(0, len(text), STRETCH))
+    tokenizer.train_from_iterator(stretches, trainer)
     learnt = json.loads(tokenizer.to_str())["model"]
     pieces = [*CONTROL_TOKENS, *_BYTES, *sorted(learnt["vocab"], key=learnt["vocab"].get)]
     vocabulary = {piece: number for number, piece in enumerate(pieces)}

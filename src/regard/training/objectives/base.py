@@ -113,8 +113,7 @@ class Objective(abc.ABC):
 
 def spelt(runtime: Runtime, tokens: Ids | list[int]) -> str:
     """The text of tokens, with the control tokens written out."""
-    controls = {number: text for text, number in runtime.tokenizer.control_tokens.items()}
-    text, run = "", list[int]()
+    controls, text, run = runtime.tokenizer.control_texts, "", list[int]()
     for token in (int(max(token, ~token)) for token in tokens):
         if token in controls:
             text, run = text + runtime.tokenizer.decode(run) + controls[token], []
