@@ -117,6 +117,20 @@ def test_info_needs_no_weights(run, saved, tmp_path):
     assert "174,604,259,328" in run("info", "gpt3")
 
 
+@pytest.mark.parametrize("bias", [0, 5])
+def test_info_gives_the_cache_that_the_engine_has(run, saved, tmp_path, bias):
+    model = regard.load(saved("gpt2")[1])
+    model.module.decoder.blocks[0].mixer.qkv.bias.data += bias
+    model.save(tmp_path)
+    size = regard.load(tmp_path, "int8").runtime.engine.scheduler._runner.cache.slot_bytes
+    assert json.loads(run("info", tmp_path, "--precision", "int8", "--json"))["cache bytes"]["per token"] == size
+    (tmp_path / "model.safetensors").unlink()
+    cache = json.loads(run("info", tmp_path, "--precision", "int8", "--json"))["cache bytes"]
+    assert (
+        cache["per token"] < cache["per token at most"] and cache["per token at most" if bias else "per token"] == size
+    )
+
+
 def test_evaluate_translation_and_compare(run, tmp_path):
     texts = ["The children are playing in the garden.", "We have no milk left."]
     references = ["Die Kinder spielen im Garten.", "Wir haben keine Milch mehr."]

@@ -34,9 +34,13 @@ def locate(name: str | os.PathLike[str], weights: bool = True) -> Path:
         )
     for patterns in _WEIGHTS if weights else ([],):
         folder = _download(name, _SETTINGS + patterns)
-        if any(any(folder.glob(pattern)) for pattern in patterns):
+        if holds_weights(folder):
             break
     return folder
+
+
+def holds_weights(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for patterns in _WEIGHTS for pattern in patterns)
 
 
 def _download(name: str, patterns: list[str]) -> Path:

@@ -16,7 +16,7 @@ from regard import nn
 from regard.checkpoints import native
 from regard.checkpoints.families import family_of
 from regard.checkpoints.family import Family
-from regard.checkpoints.folder import Config, locate
+from regard.checkpoints.folder import Config, holds_weights, locate
 from regard.checkpoints.sources import Grid, Shape, Source, all_sources, as_array, part_shapes
 from regard.checkpoints.tensors import Stored, Tensors, open_tensors
 from regard.checkpoints.usage import read_usage, tokenizer_settings
@@ -65,15 +65,15 @@ def _if_unchanged(read: Callable[[], Rounded | None], parameter: Tensor) -> Roun
     return rounded if rounded and torch.equal(rounded.values(), parameter) else None
 
 
-def read_spec(name: str | os.PathLike[str]) -> Spec:
-    """A checkpoint's spec. No weights are downloaded, but any that are at hand say whether there is a head."""
+def read_outline(name: str | os.PathLike[str]) -> Checkpoint | Spec:
+    """The checkpoint if its weights are at hand, and else only the spec that its settings give. None are downloaded."""
     folder = locate(name, weights=False)
+    if holds_weights(folder):
+        return read_checkpoint(folder)
     if native.holds_model(folder):
         return native.read(folder)[0]
     family, config = _config(folder)
-    if not any(folder.glob("model*.safetensors")):
-        return family.model(config, family.claimed(config))[0]
-    return family.read(config, open_tensors(folder)).spec
+    return family.model(config, family.claimed(config))[0]
 
 
 def read_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:

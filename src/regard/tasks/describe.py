@@ -1,4 +1,4 @@
-"""A model's shapes and costs, worked out from its spec with no weight allocated."""
+"""A model's shapes and costs, worked out with no matrix read or allocated."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from regard import nn
+from regard.checkpoints.load import Checkpoint, empty_module
 from regard.engine.cache import Form
+from regard.engine.sensitivity import Sensitivity
 from regard.nn.attention import Attention
 from regard.nn.variants.recurrent import Cell
 from regard.ops.weights import Precision
@@ -15,10 +17,13 @@ from regard.spec import Experts, FeedForward, Layer, Spec, Stack
 from regard.spec.model import Attention as AttentionSpec
 
 
-def describe(spec: Spec, precision: Precision = "float32") -> dict[str, Any]:
-    """FLOPs count the matrix products of a forward pass, at two for each multiply and add."""
-    with torch.device("meta"):
-        module = nn.Transformer(spec)
+def describe(model: Spec | Checkpoint, precision: Precision = "float32") -> dict[str, Any]:
+    """FLOPs count the matrix products of a forward pass, at two for each multiply and add.
+
+    How wide a rounded cache is depends on the weights. Given only a spec, the facts have the wider one too.
+    """
+    module = empty_module(model) if isinstance(model, Spec) else model.module
+    spec, head_bytes = module.spec, 1 if isinstance(model, Spec) else Sensitivity.of(module, model.read).head_bytes
     facts: dict[str, Any] = {
         "kind": spec.kind,
         "parameters": sum(parameter.numel() for parameter in module.parameters()),
@@ -40,13 +45,16 @@ def describe(spec: Spec, precision: Precision = "float32") -> dict[str, Any]:
         4 * layer.heads * layer.head_size for layer in attending if layer.cached_numbers
     )
     if spec.decoder:
-        per_token, context = _cached(attending, precision), spec.decoder.context
+        per_token, context = _cached(attending, precision, head_bytes), spec.decoder.context
         kept = min(context, max((layer.span or context for layer in attending if layer.cached_numbers), default=0))
         facts["cache bytes"] = {"per token": per_token, "full context": per_token * kept}
         if state := sum(part.state_size for part in module.last_stack.modules() if isinstance(part, nn.Mixer)):
             facts["cache bytes"]["state per sequence"] = 4 * state
         if reading:
-            facts["cache bytes"]["per source token"] = _cached(reading, precision)
+            facts["cache bytes"]["per source token"] = _cached(reading, precision, head_bytes)
+        biased = [layer for layer in (*attending, *reading) if layer.key_rows[0].bias is not None]
+        if isinstance(model, Spec) and _cached(biased, precision, 2) > _cached(biased, precision, 1):
+            facts["cache bytes"]["per token at most"] = _cached(attending, precision, 2)
     return facts
 
 
@@ -58,8 +66,8 @@ def _flops(module: torch.nn.Module) -> int:
     return sum(map(_flops, module.children()))
 
 
-def _cached(layers: Sequence[Attention], precision: Precision) -> int:
-    return sum(Form.on_cpu(layer, precision).size for layer in layers if layer.cached_numbers)
+def _cached(layers: Sequence[Attention], precision: Precision, head_bytes: int) -> int:
+    return sum(Form.on_cpu(layer, precision, head_bytes).size for layer in layers if layer.cached_numbers)
 
 
 def _shapes(stack: Stack) -> dict[str, Any]:
