@@ -82,14 +82,25 @@ def test_fine_tuning_lowers_the_loss_and_lora_is_merged(saved, tmp_path, name, t
     data = {"lm": cycle(tmp_path), "classification": labelled(tmp_path)}.get(task, data)
     settings = {"base": saved(name)[1], "lora": lora, "steps": 12, "rate": 0.003, "validate_every": 6, "max_length": 64}
     model = regard.train(task, data=data, out=tmp_path / "run", batch_tokens=256, **settings)
-    first, last = (row["loss"] for row in logged(tmp_path / "run", "validation"))
-    assert last < first
+    losses = {row["step"]: row["loss"] for row in logged(tmp_path / "run", "validation")}
+    assert losses[12] < losses[6] and (0 in losses) == (task != "classification")  # a new classifier has no score yet
     base = dict(regard.load(saved(name)[1]).module.named_parameters())
     for key, parameter in model.module.named_parameters():
         if key.endswith("qkv.weight"):
             assert (torch.linalg.matrix_rank(parameter - base[key], atol=1e-5) == 4) == bool(lora)
         elif key.endswith("embedding.weight"):
             assert torch.equal(parameter, base[key]) == bool(lora)
+
+
+@pytest.mark.parametrize("lora", [None, 2])
+def test_tuning_that_does_harm_leaves_the_base_and_says_so(saved, tmp_path, lora, caplog):
+    settings = {"base": saved("gpt2")[1], "lora": lora, "steps": 6, "rate": 0.1, "patience": 1, "validate_every": 2}
+    other = write_lines(tmp_path / "other.txt", ["Q" * 2000])
+    settings |= {"data": other, "validation_data": cycle(tmp_path), "max_length": 64, "average": 2, "quiet": True}
+    model = regard.train("lm", out=tmp_path / "run", **settings)
+    base, *tuned = (row["loss"] for row in logged(tmp_path / "run", "validation"))
+    assert len(tuned) == 3 and base < min(tuned) and "no step scored better than the base" in caplog.text
+    assert torch.equal(model.logits([3, 4, 5]), regard.load(saved("gpt2")[1]).logits([3, 4, 5]))
 
 
 def test_a_pad_token_that_is_the_end_token_is_still_learnt(saved, tmp_path):

@@ -36,6 +36,7 @@ class Prepared(Part):
     spec: Spec
     usage: Usage
     notes: tuple[str, ...]
+    starts_whole: bool = False  # from a base that needs no new part, and so can be scored before the first step
 
 
 def runtime_of(spec: Spec, usage: Usage, folder: Path) -> Runtime:
@@ -51,7 +52,7 @@ def tokenizer_in(folder: Path, spec: Spec) -> Path | None:
 def prepare(recipe: Recipe, folder: Path) -> Prepared:
     objective = OBJECTIVES[recipe.task](recipe)
     split = Split(objective)
-    spec, usage = _starting_point(objective, split, folder)
+    spec, usage, starts_whole = _starting_point(objective, split, folder)
     usage = objective.usage_from(runtime_of(spec, usage, folder))
     runtime, objective.recipe = runtime_of(spec, usage, folder), plan.with_length(recipe, spec)
     leaked, training, validation = (
@@ -77,27 +78,27 @@ def prepare(recipe: Recipe, folder: Path) -> Prepared:
         notes.append(
             "Labels: " + ", ".join(f"{name} ({count:,})" for name, count in split.labels.most_common(12)) + "."
         )
-    return Prepared(recipe, spec, usage, tuple(notes))
+    return Prepared(recipe, spec, usage, tuple(notes), starts_whole)
 
 
-def _starting_point(objective: Objective, split: Split, folder: Path) -> tuple[Spec, Usage]:
-    """Also writes the tokenizer."""
+def _starting_point(objective: Objective, split: Split, folder: Path) -> tuple[Spec, Usage, bool]:
+    """With whether that is all of a base, and no more. Also writes the tokenizer."""
     recipe, labels = objective.recipe, tuple(sorted(split.labels))
     if recipe.base:
         base = regard.load(recipe.base, device="cpu")
         spec = _adapted(objective, base.spec, base.usage, labels)
         if spec.vocabulary:
             (folder / TOKENIZER).write_text(base.runtime.tokenizer.definition, "utf-8")
-        return spec, base.usage
+        return spec, base.usage, spec == base.spec
     spec = _adapted(objective, recipe.spec or preset(recipe.preset or objective.preset), Usage(), labels)
     check_memory(spec)
     if not spec.vocabulary:
-        return spec, Usage()
+        return spec, Usage(), False
     size, spaced = max(300, recipe.vocabulary or spec.vocabulary), spec.encoder is not None
     definition = train_tokenizer(split.sample(TOKENIZER_SAMPLE), size, recipe.characters, objective.frame, spaced)
     (folder / TOKENIZER).write_text(definition, "utf-8")
     usage = Usage(CONTROL_TOKENS.index(START), (CONTROL_TOKENS.index(END),))
-    return replace(spec, vocabulary=len(json.loads(definition)["model"]["vocab"])), usage
+    return replace(spec, vocabulary=len(json.loads(definition)["model"]["vocab"])), usage, False
 
 
 def _adapted(objective: Objective, spec: Spec, usage: Usage, labels: tuple[str, ...]) -> Spec:

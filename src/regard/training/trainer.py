@@ -4,6 +4,7 @@ import contextlib
 import copy
 import datetime
 import json
+import logging
 import math
 import os
 import signal
@@ -72,7 +73,14 @@ def run(recipe: Recipe) -> Progress:
                 if gpu and plan.precision == "int16":
                     raise RegardError("This run began on a CPU, in int16. Go on with the device 'cpu'.")
                 progress = Trainer(replace(prepared, plan=plan), progress, folder, monitor, processes, gpu).run()
-        monitor.note(f"The run has ended. {folder.path} holds its best model, from step {progress.best_step:,}.")
+        if progress.best_step:
+            monitor.note(f"The run has ended. {folder.path} holds its best model, from step {progress.best_step:,}.")
+        elif processes.leads:
+            logging.getLogger("regard").warning(
+                "The run has ended, and no step scored better than the base on the validation data. So %s holds the "
+                "base's weights, unchanged. Try a lower rate, or more data to train and to validate on.",
+                folder.path,
+            )
         return progress
 
 
@@ -113,6 +121,9 @@ class Trainer:
             self._monitor.watching(self._progress.step, steps, self._progress.logged_bytes),
             _deferring_stops() as stops,
         ):
+            if self._prepared.starts_whole and not self._progress.step:
+                self._validate()
+                logged = time.perf_counter()
             for step in range(self._progress.step + 1, steps + 1):
                 lessons = self.lessons(step)
                 outcome = self.stepper.step(step, lessons, watched=step % HEALTH_EVERY == LOG_EVERY)
@@ -138,6 +149,8 @@ class Trainer:
                 stopping, due = self._processes.total(
                     torch.tensor([len(stops), now - saved >= plan.save_seconds])
                 ).tolist()
+                if self._progress.finished and not self._progress.best_step:
+                    self._processes.once(self._publish_base)
                 if stopping or due or self._progress.finished:
                     self._save()
                     saved = time.perf_counter()
@@ -182,9 +195,13 @@ class Trainer:
         self._progress = self._processes.once(lambda: self._judged(weights))
 
     def _judged(self, weights: dict[str, Tensor]) -> Progress:
-        """Scores the weights, or their mean with earlier ones, and publishes them if they are the best so far."""
+        """Scores the weights, or their mean with earlier ones, and publishes them if they are the best so far.
+
+        Step 0 is the base, which is the model to beat. Patience counts only once it has been beaten, since tuning
+        often does harm before it helps.
+        """
         plan, progress = self._plan, self._progress
-        if plan.average > 1:
+        if plan.average > 1 and progress.step:
             progress = replace(progress, averaged=(*progress.averaged, progress.step)[-plan.average :])
             weights = weights | self._folder.mean(
                 progress.averaged, {name: weights[name] for name in self.stepper.trained}
@@ -192,6 +209,8 @@ class Trainer:
         checkpoint = checkpoint_of(self._prepared, weights, self._folder.data)
         module = checkpoint.module if self._device == "cpu" else copy.deepcopy(checkpoint.module).to(self._device)
         if not math.isfinite(loss := self._held_loss(Learner(module))):
+            if not progress.step:
+                return progress  # the first step will name the layer
             raise RegardError(
                 f"The validation loss is not finite at step {progress.step:,}. Start again with a lower rate."
             )
@@ -207,17 +226,26 @@ class Trainer:
             self._monitor.note(text)
             self._told.add(text)
         told = "".join(f", {name} {score:.2f}" for name, score in scores.items())
-        self._monitor.note(f"Step {progress.step:,}: validation loss {loss:.4f}{told}.")
+        name = f"Step {progress.step:,}" if progress.step else "The base"
+        self._monitor.note(f"{name}: validation loss {loss:.4f}{told}.")
         for text in samples[:1]:
             self._monitor.sample(text)
         if (standing := (*scores.values(), -loss)) > progress.best:
-            self._folder.publish(checkpoint)
+            if progress.step:
+                self._folder.publish(checkpoint)
             return replace(progress, best=standing, best_step=progress.step, stale=0)
+        if not progress.best_step:
+            return progress
         if progress.stale + 1 == plan.patience:
             self._monitor.note(f"Stopping early: {plan.patience} validations have brought no gain.")
         return replace(
             progress, stale=progress.stale + 1, finished=progress.finished or progress.stale + 1 == plan.patience
         )
+
+    def _publish_base(self) -> None:
+        """Only at the end: until a folder holds a model or a checkpoint, a run may start there with other settings."""
+        weights = {name: parameter.detach() for name, parameter in new_module(self._prepared).named_parameters()}
+        self._folder.publish(checkpoint_of(self._prepared, weights, self._folder.data))
 
     def _held_loss(self, learner: Learner) -> float:
         """The mean over every held-out target, with no dropout and no smoothing."""
