@@ -97,6 +97,17 @@ def test_a_padded_batch_and_its_gradients_equal_the_formula(name, causal):
         close([out[mask], *gradients(out[mask], [x, *layer.parameters()])], wanted)
 
 
+@pytest.mark.parametrize(("name", "causal"), PLACES)
+def test_a_number_that_is_not_finite_stays_in_its_own_sequence(name, causal):
+    kind, positions = VARIANTS[name]
+    layer = randomised(nn.Padded(kind, WIDTH, causal, None if positions is NONE else positions))
+    x, mask = torch.randn(3, 70, WIDTH), torch.arange(70) < torch.tensor([[70], [66], [9]])
+    with torch.no_grad():
+        clean = layer(x, mask)
+        x[1, 0] = torch.nan
+        close(layer(x, mask)[::2], clean[::2])
+
+
 @pytest.mark.parametrize("name", [*DECODERS, "hybrid"])
 def test_cached_decoding_equals_the_whole_pass(name, tmp_path):
     """Through saving, chunked prompts, beams that fork, wrong guesses that roll back, and preemption."""

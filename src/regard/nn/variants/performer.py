@@ -76,18 +76,12 @@ class Performer(SelfAttention):
 
     def _causal(self, runs: Sequence[Run], layout: Layout) -> Iterator[Tensor]:
         """A chunk reads its own tokens pair by pair, and the sums of its sequence's earlier chunks."""
-        starts = self.recall(layout, runs[0][0]) if layout.states else None
-        ends, carried = None if starts is None else starts.clone(), None
+        totals = list(self.recall(layout, runs[0][0]))
         for queries, keys, v, owners in runs:
-            q, k = self._query_features(queries), self._key_features(keys)
-            sums, writers = (k.mT @ v).flatten(1), owners
-            if ends is not None:
-                ends.index_add_(0, owners, sums)
-            if carried:
-                sums, writers = torch.cat((carried[0], sums)), torch.cat((carried[1], owners))
-            same = (owners[:, None] == writers).to(sums.dtype)
-            before, carried = same.tril(len(writers) - len(owners) - 1) @ sums, (same[-1:] @ sums, owners[-1:])
-            before = before if starts is None else before + starts[owners]
-            yield q @ before.view(*v.shape[:2], -1, v.shape[3]) + (q @ k.mT).tril() @ v
-        if ends is not None:
-            self.keep(layout, ends)
+            q, k, before = self._query_features(queries), self._key_features(keys), []
+            for owner, sums in zip(owners.tolist(), (k.mT @ v).flatten(1), strict=True):
+                before.append(totals[owner])  # a product with a matrix of owners would let a NaN reach all the others
+                totals[owner] = totals[owner] + sums
+            yield q @ torch.stack(before).view(*v.shape[:2], -1, v.shape[3]) + (q @ k.mT).tril() @ v
+        if layout.states:
+            self.keep(layout, torch.stack(totals))
