@@ -24,7 +24,7 @@ _NOT_IMPLEMENTED = {
     "encoder_repetition_penalty": 1.0,
     "encoder_no_repeat_ngram_size": 0,
 }
-POOLING_MODES = {
+_POOLING_MODES = {
     "mean": "mean",
     "max": "max",
     "cls": "first",
@@ -139,7 +139,7 @@ def _pooling(folder: Path) -> Pooling:
 def _pooling_mode(path: Path) -> Any:
     settings = Config(read_json(path), str(path))
     flags = [key.removeprefix("pooling_mode_") for key, on in settings.values.items() if "_mode_" in key and on]
-    return settings.choice("pooling_mode", POOLING_MODES, " and ".join(flags))
+    return settings.choice("pooling_mode", _POOLING_MODES, " and ".join(flags))
 
 
 def _chat_template(folder: Path, tokenizer: Config) -> str | None:

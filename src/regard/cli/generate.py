@@ -67,12 +67,14 @@ def generate(
     loaded = load(model, precision, device, threads)
     prompt = given_or_read(prompt, encoding)
     if json:
-        print(as_json(loaded.generate(prompt, **options)))
+        print(as_json(best := loaded.generate(prompt, **options)))
     elif n and n > 1:
         best = loaded.generate(prompt, **options)
         print(*(output.text for output in (best, *best.alternatives)), sep="\n\n")
     else:
-        print_stream(loaded.stream(prompt, **options))
+        best = print_stream(loaded.stream(prompt, **options))
+    if best.unmet:
+        note(f"(Could not write: {', '.join(map(repr, best.unmet))}.)")
 
 
 def print_stream(stream: "Stream") -> "Output":

@@ -17,7 +17,7 @@ from regard.errors import RegardError
 from regard.spec import Options
 from regard.spec.part import checked
 from regard.tasks.journal import Journal
-from regard.tasks.languages import translation_task as translation_task
+from regard.tasks.languages import translation_task
 from regard.tasks.runtime import Runtime
 from regard.tasks.sentences import Job, Rendering, SentenceTranslator
 from regard.tasks.translation import Translation, best_with_alternatives, merged

@@ -62,7 +62,7 @@ class Corpus:
 
     def __init__(self, path: Path) -> None:
         self._tokens, self._index = read_tokens(path), _mapped(path.with_suffix(".index"), np.int64).reshape(-1, 4)
-        pixels: Any = _mapped(path.with_suffix(".pixels"), np.uint8) if path.with_suffix(".pixels").exists() else ()
+        pixels: NDArray[Any] = _mapped(path.with_suffix(".pixels"), np.uint8)
         self._pixels = pixels.reshape(len(self), -1) if len(pixels) else None
 
     def __len__(self) -> int:

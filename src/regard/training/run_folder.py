@@ -26,6 +26,7 @@ from torch import Tensor
 from regard.checkpoints import native
 from regard.checkpoints.folder import Config
 from regard.checkpoints.load import Checkpoint
+from regard.checkpoints.writing import is_unused
 from regard.data.files import replacing
 from regard.data.folders import files_in
 from regard.engine.processes import Processes
@@ -73,7 +74,7 @@ class RunFolder:
         identity = _identity(recipe)
         manifest = Config.read(self.path / MANIFEST).values if self.path.is_dir() else {}
         is_run = manifest.keys() >= {"format_version", "recipe"}
-        if not is_run and self.path.exists() and not (self.path.is_dir() and not any(self.path.glob("[!.]*"))):
+        if not (is_run or is_unused(self.path)):
             raise RegardError(f"{self.path} holds something other than a training run. Choose a new or empty folder.")
         if is_run and manifest["format_version"] != FORMAT_VERSION:
             raise RegardError(

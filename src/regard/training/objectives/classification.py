@@ -35,6 +35,10 @@ class Classification(Objective):
     def spec_from(self, spec: Spec, usage: Usage, labels: tuple[str, ...]) -> Spec:
         return with_classifier(spec, usage, labels)
 
+    def usage_from(self, runtime: Runtime) -> Usage:
+        """A classifier writes nothing, so it has none of its base's tasks."""
+        return replace(runtime.usage, tasks=())
+
     def encode(self, runtime: Runtime, records: Sequence[Record]) -> Iterator[tuple[int, Example]]:
         numbers = {self.meaning(label): number for number, label in enumerate(labels_of(runtime))}
         for record, tokens in zip(records, runtime.tokenise(record.values[0] for record in records), strict=True):
