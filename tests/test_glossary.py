@@ -1,12 +1,17 @@
 """Glossaries: their files, how terms are found, and what t5-small makes of them."""
 
+from dataclasses import replace
+
 import pytest
+import torch
 
 import regard
 from regard import RegardError
+from regard.checkpoints.load import read_checkpoint
 from regard.data.words import contains
 from regard.documents.glossary import Glossary
 from regard.documents.glossary_file import read_glossary
+from regard.ops.decoding import RULED_OUT
 
 TERMS = {"bill": ["Faktura", "Fakturen"], "Red Desk": [], "door": ["Tür, außen"]}
 
@@ -103,3 +108,16 @@ def test_a_missed_term_is_reported(german):
     result = german("Please pay the bill before Friday.", {"bill": "Faktura"}, ban="Faktura")
     assert result.unmet == ("Faktura",)
     assert "term" in result.flags
+
+
+def test_a_term_outside_a_shortlist_is_written_in_and_not_searched_for():
+    checkpoint = read_checkpoint("google-t5/t5-small")
+    module = checkpoint.module
+    module.spec = replace(module.spec, head=replace(module.spec.head, bias=True))
+    module.head.bias = torch.nn.Parameter(torch.zeros(module.spec.vocabulary))
+    model = regard.Model(checkpoint, "int8")
+    module.head.bias.data[model.tokenizer.encode(["facture"], False)[0]] = RULED_OUT
+    result = model.translate("Please pay the bill today.", target="de", glossary={"bill": "facture"})
+    assert contains(result.text, "facture") and "Rechnung" not in result.text and result.finish_reason == "stop"
+    result = model.translate("Please pay the bill today.", target="de", require="facture")
+    assert (result.text, result.unmet) == ("Bitte zahlen Sie die Rechnung heute.", ("facture",))

@@ -65,10 +65,12 @@ class Sentence(NamedTuple):
 
 
 class Masker:
-    """`lacking` tells which characters of a text the model cannot write."""
+    """`lacking` gives the characters of a text that the model cannot write, and `can_write` judges a whole term."""
 
-    def __init__(self, lacking: Callable[[str], set[str]], glossary: Glossary) -> None:
-        self._lacking, self._glossary = lacking, glossary
+    def __init__(
+        self, lacking: Callable[[str], set[str]], glossary: Glossary, can_write: Callable[[str], bool] = lambda _: True
+    ) -> None:
+        self._lacking, self._glossary, self._can_write = lacking, glossary, can_write
 
     def mask(self, source: Marked) -> Sentence:
         if not has_words(source.text):
@@ -107,7 +109,7 @@ class Masker:
             is_writable = (
                 forms and not self._lacking(written + forms[0]) and not _LOOKALIKE.search(written + " " + forms[0])
             )
-            if is_writable and has_words(core.text[:start] + core.text[end:]):
+            if is_writable and self._can_write(forms[0]) and has_words(core.text[:start] + core.text[end:]):
                 terms.append(Term(written, forms))
             else:
                 written = forms[0] if forms else written

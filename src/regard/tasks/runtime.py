@@ -11,6 +11,7 @@ from regard.data.batches import batches
 from regard.data.tokenizer import Tokenizer
 from regard.engine.engine import Engine
 from regard.errors import RegardError
+from regard.ops.decoding import RULED_OUT
 from regard.spec import Frames, Patches, Spec, Usage
 
 Item = TypeVar("Item")
@@ -83,6 +84,12 @@ class Runtime:
     def writes(self) -> bool:
         """Whether it predicts text token by token, whatever it reads."""
         return bool(self.spec.head and self.spec.decoder)
+
+    @functools.cached_property
+    def ruled_out(self) -> frozenset[int]:
+        """The tokens outside a shortlist, which the model reads and does not write."""
+        bias = self.engine.module.head.bias if self.engine.module.head else None
+        return frozenset(() if bias is None else np.flatnonzero(bias.detach().numpy() < RULED_OUT / 2).tolist())
 
     def require(self, ability: str) -> None:
         if ability not in self.abilities:

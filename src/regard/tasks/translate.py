@@ -1,6 +1,7 @@
 """Translation of whole documents, as a stream: passages, to sentences, through the model and back."""
 
 import contextlib
+import functools
 import io
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +18,8 @@ from regard.errors import RegardError
 from regard.spec import Options
 from regard.spec.part import checked
 from regard.tasks.journal import Journal
-from regard.tasks.languages import translation_task
+from regard.tasks.languages import sides, translation_task
+from regard.tasks.require import is_shortlisted
 from regard.tasks.runtime import Runtime
 from regard.tasks.sentences import Job, Rendering, SentenceTranslator
 from regard.tasks.translation import Translation, best_with_alternatives, merged
@@ -45,7 +47,8 @@ class Translator:
     ) -> None:
         self.task = translation_task(runtime, source, target)
         self._model, self._bare = SentenceTranslator(runtime, self.task, options, checked(bare, bool, "bare")), bare
-        self._masker = Masker(runtime.tokenizer.lacking, Glossary({} if glossary is None else glossary))
+        terms, writer = Glossary({} if glossary is None else glossary), sides(runtime)[1]
+        self._masker = Masker(runtime.tokenizer.lacking, terms, functools.partial(is_shortlisted, writer))
         if glossary and (bare or self._model.decoding.temperature):
             raise RegardError("A glossary cannot be enforced on bare or sampled translation. Leave one of them out.")
         contexts = [stack.context for stack in (runtime.spec.encoder, runtime.spec.decoder) if stack]
