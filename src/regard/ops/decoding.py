@@ -13,7 +13,7 @@ from regard.ops.dropout import random_words
 from regard.ops.layers import linear
 from regard.ops.layout import Segments
 
-RULED_OUT = -256.0  # a bias that leaves a token no probability in float32. It is finite, so the token can be required
+RULED_OUT = -256.0  # a bias that leaves a token no probability in float32. It is finite, so the token can be scored
 _MOST_SORTED = 1 << 23  # logits at once
 
 
