@@ -28,7 +28,7 @@ import regard
 from regard.data.files import read_lines
 from regard.data.words import contains
 from regard.tasks.generate import Generation
-from regard.tasks.translate import translation_task
+from regard.tasks.languages import translation_task
 
 MODEL = "google-t5/t5-small"
 TIMED_EVERY = 10  # of the sentences, one in this many is timed
