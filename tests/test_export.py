@@ -186,3 +186,12 @@ def test_the_chat_template_and_the_pooling_go_too(saved, tmp_path):
     assert tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids == ours.chat_prompt(messages)
     assert ours.chat_prompt(messages).count(ours.usage.start_token) == 1
     np.testing.assert_array_equal(regard.load(tmp_path).embed("one two three " * 4), ours.embed("one two three " * 4))
+
+
+def test_a_new_classifier_starts_from_the_pooler_that_was_pretrained(saved, tmp_path):
+    bare = saved("bert-classifier")[0].bert
+    bare.save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    data = write_lines(tmp_path / "a.tsv", [f"{a} {b}\t{len(a)}" for a in NUMBERS for b in NUMBERS])
+    model = regard.train("classification", data=data, base=tmp_path / "base", out=tmp_path / "run", steps=1, rate=1e-6)
+    torch.testing.assert_close(model.module.classifier.transform.weight, bare.pooler.dense.weight, atol=1e-5, rtol=0)

@@ -65,7 +65,7 @@ def new_module(prepared: Prepared) -> nn.Transformer:
         _initialise_as_gpt2(module)
     if plan.lora:
         lora.adapt(module, plan.lora)
-    if module.classifier and module.classifier.reads == "last":  # transformers has no such bias, so it must stay zero
+    if module.classifier and not module.encoder:  # transformers has no such bias, so it must stay zero
         module.classifier.get_parameter("out.bias").requires_grad_(False)
     module.set_dropout(plan.embedding_dropout or 0, plan.dropout or 0, plan.attention_dropout or 0, plan.hidden_dropout)
     return module.train()
@@ -74,16 +74,18 @@ def new_module(prepared: Prepared) -> nn.Transformer:
 def _from_base(name: str, spec: Spec) -> nn.Transformer:
     """A head or a classifier that the base lacks starts small, so that its first gradients do the rest no harm."""
     base = read_checkpoint(name)
-    keeps_classifier = base.module.spec.classifier == spec.classifier
+    keeps_labels = base.module.spec.classifier == spec.classifier
     stored = {
         name: parameter
         for name, parameter in base.module.named_parameters()
-        if keeps_classifier or not name.startswith("classifier.")
+        if keeps_labels or not name.startswith("classifier.out.")
     }
 
     def values(name: str, shape: torch.Size) -> Tensor:
         if name in stored:
             return base.read(stored[name]).float().contiguous()
+        if name in base.spare:
+            return base.spare[name].read().float().contiguous()
         if len(shape) > 1:
             return torch.randn(shape) * GPT2_SPREAD
         return torch.full(shape, float(name.endswith("weight")))
