@@ -21,7 +21,7 @@ from regard.engine.sensitivity import Sensitivity
 from regard.errors import RegardError
 from regard.inspect.alignment import Alignment, align
 from regard.inspect.diagnosis import Diagnosis, diagnose
-from regard.inspect.examples import Languages, Reader, corpus_for
+from regard.inspect.examples import Reader, corpus_for
 from regard.inspect.probe import Activation, Changes, Probe
 from regard.inspect.ranking import Effect, rank_heads
 from regard.inspect.report import Report, inspect
@@ -34,6 +34,7 @@ from regard.ops.weights import WHOLE_NUMBERS, Precision, Weights
 from regard.spec import Options, Spec, preset
 from regard.spec.part import checked
 from regard.tasks.generate import Prompt
+from regard.tasks.languages import Languages
 from regard.tasks.methods import Tasks
 from regard.tasks.runtime import Runtime
 from regard.tasks.shapes import each_of

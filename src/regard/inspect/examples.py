@@ -199,7 +199,7 @@ class Reader:
         (self._runtime.spec.encoder or self._runtime.spec.last_stack).check_length(len(tokens), "A text")
 
     def _check_takes_targets(self, asked_to_write: bool) -> None:
-        if not self._runtime.writes:
+        if not self._runtime.spec.writes:
             raise RegardError(f"This {self._runtime.spec.kind} model writes no text, so it takes no target.")
         if asked_to_write:
             raise RegardError("With a target, nothing is generated. Leave out the target or the decoding options.")

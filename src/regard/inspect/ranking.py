@@ -35,7 +35,7 @@ class Ranker:
     def __init__(self, probe: Probe, changes: Changes) -> None:
         self._probe, self._changes = probe, changes
         self._totals, self._count = defaultdict[Head, float](float), 0
-        self._writes = probe.runtime.writes
+        self._writes = probe.runtime.spec.writes
         self.measure = (
             "rise in loss, in nats a token"
             if self._writes

@@ -232,7 +232,7 @@ def inspect(
 
 def _predicted(probe: Probe, subject: Subject, trace: Trace) -> Callable[[], tuple[list[Choice], float]]:
     """The vocabulary's product can be a third of a pass, so it waits until it is wanted."""
-    if not probe.runtime.writes:
+    if not probe.runtime.spec.writes:
         return lambda: ([], 0.0)
     example, hidden = subject.example, trace.hidden[subject.example.first_scored :]
     predict = probe.predictor(hidden, [*example.expected, 0][: len(hidden)], ALTERNATIVES)

@@ -260,6 +260,11 @@ class Spec(Part):
         return "encoder-only" if not self.decoder else "encoder-decoder" if self.encoder else "decoder-only"
 
     @property
+    def writes(self) -> bool:
+        """Whether it predicts text token by token, whatever it reads."""
+        return bool(self.head and self.decoder)
+
+    @property
     def last_stack(self) -> Stack:
         """The stack whose output the head reads."""
         stack = self.decoder or self.encoder

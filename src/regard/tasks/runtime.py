@@ -63,7 +63,7 @@ class Runtime:
     def abilities(self) -> list[str]:
         spec, tasks = self.spec, {task.name for task in self.usage.tasks}
         predicts = bool(spec.head) and self.reads_text
-        writes, rewrites = self.writes and self.reads_text, predicts and spec.kind == "encoder-decoder"
+        writes, rewrites = spec.writes and self.reads_text, predicts and spec.kind == "encoder-decoder"
         reads = spec.classifier.reads if spec.classifier else None
         able = {
             "chat": writes and self.usage.chat_template,
@@ -79,11 +79,6 @@ class Runtime:
             "translate": rewrites and "translation" in tasks,
         }
         return [name for name, can in able.items() if can]
-
-    @property
-    def writes(self) -> bool:
-        """Whether it predicts text token by token, whatever it reads."""
-        return bool(self.spec.head and self.spec.decoder)
 
     @functools.cached_property
     def ruled_out(self) -> frozenset[int]:
