@@ -4,6 +4,7 @@ Each slot names the slot of the token before it, so a sequence is just its last 
 guess is taken back, without copying anything.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from regard.nn.attention import Attention
 from regard.nn.mixer import Mixer
 from regard.ops.cpu.attention import has_attention_kernel
 from regard.ops.cuda.device import Gpu
-from regard.ops.tape import Input
+from regard.ops.tape import Array, Input
 from regard.ops.weights import WHOLE_NUMBERS, Precision
 
 _FIRST_BYTES = 256 << 20  # reserved, not touched; room to spare keeps regrowth, and so re-recording, rare
@@ -74,8 +75,13 @@ class Cache:
         new.view(torch.uint8).numpy()[: len(kept)] = kept  # torch's copy hangs after a fork
         return new
 
+    @functools.cached_property
+    def _link_array(self) -> Array:
+        """A step leaves PyTorch's code cold, and even taking this view would then cost 1% of the next."""
+        return self.links.numpy()
+
     def link(self, slots: Input, previous: Input) -> None:
-        self.links.numpy()[slots] = previous
+        self._link_array[slots] = previous
 
     def reserve(self, slots: int, keys: int) -> bool:
         """Makes room for so many slots, and for a step that sees so many keys. Says whether anything moved."""
@@ -87,6 +93,7 @@ class Cache:
         if slots > self._capacity:
             self._capacity = max(slots, 2 * self._capacity)
             self.links = self._holding(self.links, self._integers(self._capacity))
+            vars(self).pop("_link_array", None)
             for layer, form in self._forms.items():  # a layer at a time, so that the whole is never held twice
                 self.layers[layer] = self._holding(self.layers[layer], self._storage(form))
         return True
