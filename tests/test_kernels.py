@@ -249,17 +249,17 @@ def test_of_two_equal_tokens_the_lower_comes_first(count):
 
 
 @pytest.mark.parametrize("stored_narrow", [False, True])
-def test_a_previewed_vocabulary_gives_the_exact_order(stored_narrow):
+@pytest.mark.parametrize(("rough", "tolerance"), [(True, 0.03), (False, 3e-4)])
+def test_a_previewed_vocabulary_gives_the_exact_order(stored_narrow, rough, tolerance):
     torch.manual_seed(0)
     weight = torch.randn(9000, 96) / 4 + torch.randn(96)
-    arguments = (
-        torch.randn(300, 96),
-        Parameter(weight.bfloat16().float() if stored_narrow else weight),
-        torch.randn(9000),
-    )
-    rough, exact = (kernel("predict", *arguments, 1.0, 3, rough=rough) for rough in (True, False))
-    assert torch.equal(rough.tokens, exact.tokens)
-    torch.testing.assert_close(rough.logprobs, exact.logprobs, atol=0.03, rtol=0)
+    weight = Parameter(weight.bfloat16().float() if stored_narrow else weight)
+    arguments = torch.randn(300, 96), weight, torch.randn(9000), 1.0
+    few, many = (kernel("predict", *arguments, count, rough=rough) for count in (1, 9))
+    exact = plain("predict", *arguments, 9)
+    assert torch.equal(many.tokens, exact.tokens)
+    torch.testing.assert_close(many.logprobs.double(), exact.logprobs, atol=tolerance, rtol=0)
+    assert torch.equal(few.logprobs, many.logprobs[:, :1])  # another request may want more
 
 
 cuts = st.tuples(st.sampled_from([0, 1, 7, 50]), st.sampled_from([1, 0.9, 0.2]), st.sampled_from([0, 0.1]))

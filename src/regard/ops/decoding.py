@@ -37,7 +37,8 @@ def predict(
 
     If `rough`, a kernel may take the softmax's sum from an int8 preview. That shifts all of a row's
     log-probabilities alike, by some thousandths, and leaves the tokens and their order exact.
-    It may also pass over a run of first tokens whose bias is about `RULED_OUT`.
+    Otherwise a preview has 16 bits, and the shift is some hundred-thousandths.
+    A kernel may also pass over a run of first tokens whose bias is about `RULED_OUT`.
     """
     logprobs = linear(x, weight, bias, scale=scale).log_softmax(-1)
     values, tokens = logprobs.sort(dim=-1, descending=True, stable=True)

@@ -28,10 +28,12 @@ _FORMATS = {  # of the rows, of the weights
     Product.FLOAT: (FLOAT, FLOAT),
     Product.WIDENED: (FLOAT, BFLOAT),
     Product.BFLOAT: (BFLOAT, BFLOAT),
+    Product.SHORT: (BFLOAT, BFLOAT),
     Product.BYTE: (BYTE, BYTE),
     Product.NIBBLE: (BYTE, NIBBLE),
 }
 WHOLE_NUMBERS: dict[Precision, Product] = {"int8": Product.BYTE, "int4": Product.NIBBLE}
+MOST_FINELY_PREVIEWED = 1 << 25  # weights, since a preview is a second copy
 _WIDE = {Product.WIDENED: Product.FLOAT, Product.NIBBLE: Product.BYTE}
 
 
@@ -65,7 +67,7 @@ class Weights:
         self.read, self._tied, self._unrounded, self._slabs = read, set(tied), set(unrounded), Slabs()
         self._delicate, self._saved = {*tied, *delicate}, saved if saved and precision in WHOLE_NUMBERS else {}
         self._matrices: dict[tuple[Tensor, bool, bool], Matrix] = {}
-        self._previews: dict[Tensor, Matrix] = {}
+        self._previews: dict[tuple[Tensor, Product], Matrix] = {}
         self._tables: dict[Tensor, packing.Table] = {}
 
     def run(self, kernel: Kernel, call: tuple[Any, ...]) -> None:
@@ -88,27 +90,30 @@ class Weights:
             if saved and saved.rectified == rectified and not (is_delicate and saved.rounding == "int4"):
                 matrix = self._pack_rounded(saved, gated)
             else:
-                matrix = self._pack(self._values(parameter), precision, gated, rectified)
+                values = self._values(parameter)
+                matrix = self._pack(values, self._product(precision, values), gated, rectified)
             self._matrices[parameter, gated, rectified] = matrix
         return self._matrices[parameter, gated, rectified]
 
     def rounded(self, weight: Tensor, rounding: Rounding, rectified: bool, typical: Vector | None = None) -> Rounded:
         """What packing makes of a matrix. The `typical` size of each input, if known, shares the error out better."""
-        matrix, rows = self._pack(weight, rounding, False, rectified, typical), len(weight)
+        matrix, rows = self._pack(weight, WHOLE_NUMBERS[rounding], False, rectified, typical), len(weight)
         words = matrix.panels.view(np.int32).reshape(matrix.panel_count, -1, PANEL).transpose(0, 2, 1)
         lines = np.ascontiguousarray(words).reshape(matrix.panel_count * PANEL, -1)[:rows]
         levels = levels_of(lines.view(np.uint8)) if rounding == "int4" else lines.view(np.int8)
         return Rounded(rounding, matrix.inputs, rectified, levels, matrix.scales[:rows], matrix.centre, matrix.balance)
 
-    @property
-    def previews(self) -> bool:
-        """Whether int8 is enough faster here to be worth a first look at a vocabulary."""
-        return self.precision not in WHOLE_NUMBERS and self.isa.byte_dot != "portable"
-
-    def preview(self, parameter: Tensor) -> Matrix:
-        if parameter not in self._previews:
-            self._previews[parameter] = self._pack(self._values(parameter), "int8", False, False)
-        return self._previews[parameter]
+    def preview(self, parameter: Tensor, rough: bool) -> Matrix | None:
+        """A vocabulary in int8 if `rough`, and else in int16, where that is enough faster to be worth a first look."""
+        if self.precision in WHOLE_NUMBERS or self.isa.byte_dot == "portable":
+            return None
+        is_paired = self.precision == "bfloat16" and self.isa.bfloat_dot  # which is as fast as int16
+        if not rough and (is_paired or not self.isa.short_dot or parameter.numel() > MOST_FINELY_PREVIEWED):
+            return None
+        key = parameter, Product.BYTE if rough else Product.SHORT
+        if key not in self._previews:
+            self._previews[key] = self._pack(self._values(parameter), key[1], False, False)
+        return self._previews[key]
 
     def _values(self, parameter: Tensor) -> Tensor:
         values = self.read(parameter)
@@ -116,21 +121,20 @@ class Weights:
             return values.contiguous()
         return torch.from_numpy(np.ascontiguousarray(values.numpy(), np.float32))  # torch's copy hangs after a fork
 
-    def _product(self, precision: Precision, exact_in_bfloat: bool) -> Product:
+    def _product(self, precision: Precision, values: Tensor) -> Product:
         if precision in WHOLE_NUMBERS:
             return WHOLE_NUMBERS[precision]
         if precision == "bfloat16":
             return Product.BFLOAT if self.isa.bfloat_dot else Product.WIDENED
         # Many checkpoints were trained in bfloat16. Keeping them so loses nothing and halves the traffic.
-        return Product.WIDENED if exact_in_bfloat else Product.FLOAT
+        return Product.WIDENED if _is_bfloat(values) else Product.FLOAT
 
     def _pack(
-        self, weight: Tensor, precision: Precision, gated: bool, rectified: bool, typical: Vector | None = None
+        self, weight: Tensor, product: Product, gated: bool, rectified: bool, typical: Vector | None = None
     ) -> Matrix:
-        exact = _is_bfloat(weight)
-        (rows, inputs), product = weight.shape, self._product(precision, exact)
+        rows, inputs = weight.shape
         matrix = self._empty(product, rows, inputs, gated, rectified)
-        if product.of_bytes or not exact:  # bfloat16 values would not survive the subtraction
+        if product.is_whole or not _is_bfloat(weight):  # bfloat16 values would not survive the subtraction
             matrix.centre[:], spread = self._moments(weight, matrix.padded_inputs)
             if typical is not None:
                 effect = spread[:inputs] * typical
@@ -165,6 +169,7 @@ class Weights:
             listed_rows=product.listed_rows,
             weight_format=weight_format,
             row_format=row_format,
+            whole=product.is_whole,
             tile=tile_address(product, self.isa),
             wide_tile=tile_address(_WIDE[product], self.isa) if product.widens else 0,
             byte_zero=128 if self.isa.unsigned_bytes and not rectified else 0,

@@ -48,9 +48,9 @@ def _settle_best(row: Row, number: int) -> float:
     encode_rows(row.exact, number, (0, 1), row.room, row.room)
     for index in range(0, row.size, WIDE):
         store(row.is_settled, index, splat(0.0, WIDE))
-    clear(row.finalists, 1 + ALWAYS)
-    peak, total = summarise(row.logits, 0, row.size, row.finalists, 1 + ALWAYS, True)
-    for place in range(1 + ALWAYS):
+    clear(row.finalists, ALWAYS)
+    peak, total = summarise(row.logits, 0, row.size, row.finalists, ALWAYS, True)
+    for place in range(ALWAYS):
         total += math.exp(row.finalists.values[place] - peak) * math.expm1(settle(row, row.finalists.tokens[place]))
     return peak + math.log(total)
 

@@ -10,6 +10,8 @@ One scale for each row is then enough, so the integer sums run the whole depth u
 is not turned: most of it is exactly zero, which rounds without error and need not be multiplied at all.
 
 int4 weights are rewritten in the same way, which leaves each row nearly Gaussian, and meet the same int8 activations.
+
+int16 takes only the first two. Its rows are scaled to a length of 32,767, so that no sum overflows 32 bits.
 """
 
 from typing import NamedTuple
@@ -19,10 +21,11 @@ import numpy as np
 from regard.kernels.cpu.access import load, load_before, store
 from regard.kernels.cpu.functions import ROUNDER
 from regard.kernels.cpu.kernel import Bytes, Floats, inline
-from regard.kernels.cpu.machine import as_bfloats, as_floats
+from regard.kernels.cpu.machine import as_bfloats, as_floats, as_shorts
 from regard.kernels.cpu.vector import absolute, fma, hadamard, max_lanes, maximum, splat, sum_lanes
 
 FLOAT, BFLOAT, BYTE, NIBBLE = 4, 2, 1, 0  # a format is known by its size in whole bytes
+SHORT_LENGTH = 32_767
 GROUP = 64  # channels that are turned together; rows are padded with zeros to a multiple of this
 
 
@@ -39,6 +42,7 @@ class Matrix(NamedTuple):
     listed_rows: int  # that then share a list of the steps at which any is not zero
     weight_format: int
     row_format: int
+    whole: int  # whether they are integers. Two bytes are then an int16
     tile: int
     wide_tile: int  # for weights that have been widened to the rows' format beforehand
     byte_zero: int  # the byte for an input of zero
@@ -58,7 +62,7 @@ def encode(
     For nibbles it writes bytes. For both, `spare` is left with the row as it was just before rounding.
     """
     number_format = max(matrix.weight_format, BYTE) if is_weight else matrix.row_format
-    peaks, shifts = splat(1e-30, GROUP), splat(0.0, GROUP)
+    sizes, shifts = splat(1e-30, GROUP), splat(0.0, GROUP)
     for index in range(0, matrix.padded_inputs, GROUP):
         x = load_before(row, index, matrix.inputs, GROUP)
         if matrix.rectified and not is_weight:
@@ -68,7 +72,11 @@ def encode(
             x *= load(balance, index, GROUP)
             if not matrix.rectified:
                 x = hadamard(x)
-            peaks = maximum(peaks, absolute(x))
+            sizes = maximum(sizes, absolute(x))
+            store(spare, index, x)
+        elif matrix.whole:
+            x *= load(balance, index, GROUP)
+            sizes = fma(x, x, sizes)
             store(spare, index, x)
         elif number_format == BFLOAT:
             store(as_bfloats(out), index, x)
@@ -77,7 +85,11 @@ def encode(
     scale = np.float32(1)
     if number_format == BYTE:
         zero, peak = (0, 127) if is_weight else (matrix.byte_zero, matrix.byte_peak)
-        scale = max_lanes(peaks) / np.float32(peak)
+        scale = max_lanes(sizes) / np.float32(peak)
         for index in range(0, matrix.padded_inputs, GROUP):
             store(out, index, fma(load(spare, index, GROUP), np.float32(1) / scale, ROUNDER + zero))
+    elif matrix.whole:
+        scale = np.sqrt(sum_lanes(sizes)) / np.float32(SHORT_LENGTH)
+        for index in range(0, matrix.padded_inputs, GROUP):
+            store(as_shorts(out), index, fma(load(spare, index, GROUP), np.float32(1) / scale, ROUNDER))
     return scale, sum_lanes(shifts)  # type: ignore[return-value]

@@ -169,7 +169,7 @@ def _finish(
     scales, bias = load(matrix.scales, panel * PANEL, PANEL), load(projection.bias, panel * PANEL, PANEL)
     for row in range(rows):
         y = load(sums, row * PANEL, PANEL)
-        if matrix.row_format == BYTE:
+        if matrix.whole:
             y = from_integer_bits(y)
         y = fma(y * scales, block[ROW_SCALES + row], bias + block[ROW_SHIFTS + row])
         if matrix.gated:

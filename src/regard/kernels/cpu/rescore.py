@@ -1,4 +1,4 @@
-"""Makes a shortlist exact. The vocabulary was previewed in int8, and only the tokens that matter are redone."""
+"""Makes a shortlist exact. The vocabulary was previewed in integers, and only the tokens that matter are redone."""
 
 import math
 from typing import NamedTuple
@@ -9,8 +9,9 @@ from regard.kernels.cpu.linear import multiply_column
 from regard.kernels.cpu.ranking import Ranking, clear, list_of, offer
 from regard.kernels.cpu.tasks import claim, scratch
 
-SPARE_TOKENS = 15  # by which the shortlist is longer than the list that is wanted
-ALWAYS = 3  # of those spare tokens are redone whatever their scores, to show how large the preview's errors are
+# The best few are redone whatever their scores, to show how large the preview's errors are. They alone correct the
+# softmax's sum, which must not depend on how many tokens another request in the batch wants.
+ALWAYS = 4
 SAFETY = 6.0  # a token can still win if it is within this many times the largest error seen
 
 
@@ -33,10 +34,11 @@ def rescore(call: RescoreCall, worker: Ints) -> None:
         total, error = 1.0, 0.0
         for place in range(call.listed):
             token, preview = shortlist.tokens[place], shortlist.values[place]
-            if place >= wanted + ALWAYS and preview + SAFETY * error < best.values[wanted - 1]:
+            if place >= max(wanted, ALWAYS) and preview + SAFETY * error < best.values[wanted - 1]:
                 break
             exact = multiply_column(call.projection, token, room) - call.normalisers[row]
-            total, error = total + math.exp(exact) - math.exp(preview), max(error, abs(exact - preview))
+            total += math.exp(exact) - math.exp(preview) if place < ALWAYS else 0.0
+            error = max(error, abs(exact - preview))
             offer(best, wanted, token, exact)
         for place in range(wanted):
             best.values[place] -= math.log(total)

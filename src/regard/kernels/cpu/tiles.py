@@ -68,6 +68,10 @@ class Product(enum.Enum):
         return self in (Product.BYTE, Product.NIBBLE)
 
     @property
+    def is_whole(self) -> bool:
+        return self.of_bytes or self is Product.SHORT
+
+    @property
     def listed_rows(self) -> int:
         """That share a list. One row of bytes has too little arithmetic for the weights that it loads."""
         return LISTED_ROWS if self is Product.BYTE else 1
@@ -75,8 +79,8 @@ class Product(enum.Enum):
     def other_forms(self, transposed: bool) -> tuple[int, ...]:
         """Only those that some kernel calls, since each takes time to compile."""
         trains = self in (Product.FLOAT, Product.BFLOAT, Product.SHORT)
-        infers = not transposed and self is not Product.SHORT
-        return (WISHFUL,) * trains + (STREAMING, LISTED) * infers
+        infers = (STREAMING,) if self is Product.SHORT else (STREAMING, LISTED)
+        return (WISHFUL,) * trains + infers * (not transposed)
 
 
 class _BFloatType(ir.Type):
@@ -130,7 +134,7 @@ class _Tile:
     ) -> None:
         self.builder, self.arguments, self.product, self.isa, self.form = builder, arguments, product, isa, form
         self.words, self.floats = ir.VectorType(I32, isa.lanes), ir.VectorType(F32, isa.lanes)
-        self.sums = self.words if product.of_bytes or product is Product.SHORT else self.floats
+        self.sums = self.words if product.is_whole else self.floats
         self.transposed = transposed
 
     def emit(self, rows: int) -> None:

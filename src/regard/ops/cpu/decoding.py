@@ -18,6 +18,7 @@ from regard.ops.decoding import RULED_OUT, Prediction
 from regard.ops.layout import Segments
 
 _PREVIEW_FROM = 8192  # tokens in a vocabulary, below which rescoring a shortlist saves nothing
+_SPARE_ROUGH, _SPARE_FINE = 15, 3  # tokens by which a shortlist is longer than the list that is wanted
 _NO_PROJECTION = Projection(None, NO_ROWS, NO_MATRIX, 0, None, 0)
 
 
@@ -40,9 +41,9 @@ class Decoding(Products):
         if projection is None or count < 1 or not fits(targets, len(x), dtype=torch.int64):
             return NotImplemented
         count = min(count, len(weight))
-        if not (rough and targets is None and (previewing := self._preview(projection, weight))):
+        if targets is not None or not (previewing := self._preview(projection, weight, rough)):
             return self._predict(x, projection, count, targets)[0]
-        listed = min(count + rescore.SPARE_TOKENS, len(weight))
+        listed = min(count + (_SPARE_ROUGH if rough else _SPARE_FINE), len(weight))
         preview, normalisers = self._predict(x, previewing, listed, None)
         shortlist, best = Ranking(preview.tokens, preview.logprobs), self._ranking(x, count)
         self._tape.add(rescore.rescore, rescore.RescoreCall(projection, listed, shortlist, normalisers, count, best))
@@ -72,7 +73,7 @@ class Decoding(Products):
         exact = self._projection(x, weight, bias, scale)
         if exact is None or not _can_choose(x, len(weight), sampling):
             return NotImplemented
-        preview = self._preview(exact, weight)
+        preview = self._preview(exact, weight, rough=True)
         logits = self._linear(x, preview or exact, None)
         return tuple(self._choose(logits, sampling, 1, None, exact if preview else _NO_PROJECTION))
 
@@ -86,9 +87,9 @@ class Decoding(Products):
         self._tape.add(choose.choose, call)
         return best
 
-    def _preview(self, exact: Projection, weight: Tensor) -> Projection | None:
-        is_worthwhile = self._weights.previews and len(weight) >= _PREVIEW_FROM
-        return exact._replace(matrix=self._weights.preview(weight)) if is_worthwhile else None
+    def _preview(self, exact: Projection, weight: Tensor, rough: bool) -> Projection | None:
+        matrix = self._weights.preview(weight, rough) if len(weight) >= _PREVIEW_FROM else None
+        return matrix and exact._replace(matrix=matrix)
 
     def _ranking(self, like: Tensor, count: int) -> Ranking:
         return Ranking(self._tape.empty(like, count, dtype=torch.int64), self._tape.empty(like, count))

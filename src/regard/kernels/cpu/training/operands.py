@@ -11,6 +11,7 @@ import math
 from typing import NamedTuple
 
 from regard.kernels.cpu.access import load, load_before, store, store_before, transpose
+from regard.kernels.cpu.formats import SHORT_LENGTH
 from regard.kernels.cpu.functions import ROUNDER
 from regard.kernels.cpu.kernel import Fixed, Floats, Ints, Kernel, inline
 from regard.kernels.cpu.machine import address_of, as_floats, as_ints, at
@@ -35,7 +36,6 @@ PRODUCTS = Product.FLOAT, Product.BFLOAT, Product.SHORT
 FLOAT, BFLOAT, SHORT = range(len(PRODUCTS))
 
 MAX_STEPS = 512  # words in a stretch of one line
-LENGTH = 32_767
 LEAST_SQUARES = 1e-30  # so that a line of zeros has a scale
 ROWS_AHEAD = 8
 
@@ -98,7 +98,7 @@ def encode_along(number_format: int, lines: Rows, count: int, depth: int, out: R
         scales[line] = sum_lanes(squares)
     sizes = splat(1.0, LANES)
     if number_format == SHORT:
-        sizes = square_root(load_before(scales, 0, count, LANES) + LEAST_SQUARES) * (1 / LENGTH)
+        sizes = square_root(load_before(scales, 0, count, LANES) + LEAST_SQUARES) * (1 / SHORT_LENGTH)
         store(scales, 0, 1.0 / sizes)
     for line in range(count):
         source, words, inverse = row_of(lines, line), row_of(out, line), scales[line]
@@ -123,7 +123,7 @@ def encode_across(
             prefetch_rows(rows_from(rows, row + ROWS_AHEAD), is_cold, 0)
             x = load_before(row_of(rows, row), 0, lines, PANEL)
             squares = fma(x, x, squares)
-        store(scales, 0, square_root(squares) * (1 / LENGTH))
+        store(scales, 0, square_root(squares) * (1 / SHORT_LENGTH))
     inverse, totals = 1.0 / load(scales, 0, PANEL), splat(0.0, PANEL)
     for step in range(steps_for(number_format, depth)):
         row = step if number_format == FLOAT else 2 * step - step % LANES
