@@ -90,8 +90,8 @@ def test_a_wrong_choice_by_the_device_changes_nothing(saved, monkeypatch):
         fed, parents, costs = foresee(*arguments)
         return fed.where(fed % 3 > 0, 5), parents, costs
 
-    foresee, batch = fused._NEVER_WAIT["foresee"], [(choice, choice) for choice in range(FORESEEN)]
-    monkeypatch.setitem(fused._NEVER_WAIT, "foresee", careless)
+    foresee, batch = fused.FusedBackend.foresee, [(choice, choice) for choice in range(FORESEEN)]
+    monkeypatch.setattr(fused.FusedBackend, "foresee", staticmethod(careless))
     agree(*(generate(model, batch, 8) for model in gpu.both(saved("llama")[1])))
 
 

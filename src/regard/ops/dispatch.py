@@ -17,6 +17,23 @@ class Backend(Protocol):
 
 
 _backend: ContextVar[Backend | None] = ContextVar("regard_backend", default=None)
+_inside = ContextVar("regard_inside_op", default=False)
+
+
+class MethodBackend:
+    """A backend with a method for each op that it covers."""
+
+    def run(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        token = _inside.set(True)
+        try:
+            return getattr(self, name)(*arguments, **keywords) if hasattr(self, name) else NotImplemented
+        finally:
+            _inside.reset(token)
+
+
+def is_inside_op() -> bool:
+    """Whether tensor work is now a backend's own, and not the model's."""
+    return _inside.get()
 
 
 @contextlib.contextmanager

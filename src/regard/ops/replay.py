@@ -57,7 +57,7 @@ class _Record:
         self._counts = np.zeros(len(examples), np.int64)
         self._inputs = [np.zeros((rows, *item.shape[1:]), item.dtype) for item in map(as_array, examples)]
         tensors = [recording.input(buffer, self._counts[at : at + 1]) for at, buffer in enumerate(self._inputs)]
-        with torch.no_grad(), using(CpuBackend(recording)), Watch(recording):
+        with torch.no_grad(), using(CpuBackend(recording)), Watch():
             outputs = function(*tensors)
         self._outputs = [(output.numpy(), recording.count(output)) for output in outputs]
 

@@ -5,7 +5,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from regard.kernels.cpu.kernel import Kernel
 from regard.kernels.cpu.memory import allocate
 from regard.kernels.cpu.team import Launch, Program
+from regard.ops.dispatch import is_inside_op
 from regard.ops.layout import Outline, Segments
 from regard.ops.weights import Weights
 
@@ -41,7 +42,6 @@ class Tape:
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
-        self.inside_op = False
 
     def count(self, tensor: Tensor) -> Count:
         """How many rows of the tensor are in use."""
@@ -152,23 +152,15 @@ def _leaves(item: Any) -> Iterator[Any]:
         yield item
 
 
-class Recorder(Protocol):
-    inside_op: bool
-
-
 class Watch(TorchFunctionMode):
     """Stops a recording at any tensor work between the ops, other than taking a view that keeps the rows."""
 
     _VIEWS = frozenset({"split", "chunk", "unflatten", "flatten", "unbind"})
 
-    def __init__(self, recording: Recorder) -> None:
-        super().__init__()
-        self._recording = recording
-
     def __torch_function__(
         self, function: Callable[..., Any], _types: Any, arguments: Sequence[Any] = (), keywords: Any = None
     ) -> Any:
-        if self._recording.inside_op:
+        if is_inside_op():
             return function(*arguments, **(keywords or {}))
         if function.__name__ not in self._VIEWS:
             raise Unrecordable

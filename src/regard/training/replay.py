@@ -74,7 +74,7 @@ class _Record:
         )
         self._parameters, one = [each for each in module.parameters() if each.requires_grad], torch.ones(())
         with using(TrainingBackend(launcher)), OnlyKernels(launcher):
-            with Watch(launcher):
+            with Watch():
                 hidden = hidden_states(module, *tensors, reads=module.rows_read)
                 share, segments = launcher.varying(self._share.item, 1.0), ops.Segments(tensors[3])
                 loss = module.loss(hidden, segments, targets, None if is_whole else scored, smoothing, share)

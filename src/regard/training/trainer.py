@@ -179,7 +179,7 @@ class Trainer:
         for example in self._batches[0][:SAMPLES]:
             self._monitor.sample(self._objective.shown(self._runtime, example))
         lessons, left = self.lessons(step + 1), (plan.steps or 0) - step
-        self.stepper.gradients(0, lessons[:1])  # compiles
+        self.stepper.gradients(0, lessons)  # compiles, and records a step of this size
         start = time.perf_counter()
         self.stepper.gradients(0, lessons)
         estimate = datetime.timedelta(seconds=round((time.perf_counter() - start) * left))

@@ -14,18 +14,12 @@ from regard.kernels.cpu import rowwise, scan
 from regard.ops.cpu.attention import Attention
 from regard.ops.cpu.decoding import Decoding
 from regard.ops.cpu.tensors import fits, rows_of
+from regard.ops.dispatch import MethodBackend
 from regard.ops.layout import Segments
 from regard.ops.rule import FAR
 
 
-class CpuBackend(Attention, Decoding):
-    def run(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        outer, self._tape.inside_op = self._tape.inside_op, True
-        try:
-            return getattr(self, name)(*arguments, **keywords) if hasattr(self, name) else NotImplemented
-        finally:
-            self._tape.inside_op = outer
-
+class CpuBackend(Attention, Decoding, MethodBackend):
     def constant(self, compute: Callable[[], Tensor]) -> Tensor:
         return compute()
 

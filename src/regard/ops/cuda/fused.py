@@ -23,14 +23,6 @@ from regard.ops.tape import Unrecordable
 MOST_LOGITS = 1 << 25  # held at once
 MAX_HEAD_SIZE, MOST_RANKED = 256, 32
 
-# These run once in a pass, and their definitions can be captured as they stand.
-_NEVER_WAIT: dict[str, Callable[..., Any]] = {
-    "waves": plain(ops.waves),
-    "windows": plain(ops.windows),
-    "foresee": plain(foresee),
-    "sample": plain(ops.sample),
-}
-
 
 def _fits(tensor: Tensor | None, *shape: int | None, dtype: torch.dtype = torch.float32) -> bool:
     return tensor is None or (tensor.numel() > 0 and has_form(tensor, shape, dtype))
@@ -46,21 +38,14 @@ def _kind(argument: object) -> Hashable:
 class FusedBackend(LibraryBackend):
     """For one call of a function. If that is `captured`, nothing may wait for the device, and rows may be padding."""
 
+    # These run once in a pass, and their definitions can be captured as they stand.
+    waves, windows = staticmethod(plain(ops.waves)), staticmethod(plain(ops.windows))
+    foresee, sample = staticmethod(plain(foresee)), staticmethod(plain(ops.sample))
+
     def __init__(self, trials: Trials, captured: bool = False, constants: list[Tensor] | None = None) -> None:
         super().__init__(trials)
-        self.inside_op, self._captured = False, captured
+        self._captured = captured
         self._constants, self._constants_used = [] if constants is None else constants, 0
-
-    def run(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        outer, self.inside_op = self.inside_op, True
-        try:
-            return (
-                _NEVER_WAIT[name](*arguments, **keywords)
-                if name in _NEVER_WAIT
-                else super().run(name, arguments, keywords)
-            )
-        finally:
-            self.inside_op = outer
 
     def _kernel(self, name: str, sizes: Hashable, *arguments: Any) -> Any:
         """The result of a kernel that has passed its trial for such arguments, or else NotImplemented."""

@@ -95,8 +95,7 @@ class _Graph:
         self._capture(functools.partial(self._run, function, weights), min(filter(None, map(len, items))))
 
     def _run(self, function: Function, weights: GpuWeights) -> Sequence[Tensor]:
-        backend = FusedBackend(weights.trials, captured=True, constants=self._constants)
-        with using(backend), Watch(backend):
+        with using(FusedBackend(weights.trials, captured=True, constants=self._constants)), Watch():
             return function(*self._inputs)
 
     def _capture(self, run: Callable[[], Sequence[Tensor]], real_rows: int) -> None:

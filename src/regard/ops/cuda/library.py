@@ -13,13 +13,13 @@ from regard import ops
 from regard.ops.cuda.loss import ChunkedLoss, losses_and_slopes
 from regard.ops.cuda.packed import Packing, even_attention, flash_attention, padded_attention
 from regard.ops.cuda.trials import Trials
-from regard.ops.dispatch import plain
+from regard.ops.dispatch import MethodBackend, plain
 from regard.ops.dropout import Dropout
 from regard.ops.layout import Layout, Segments
 from regard.ops.rule import FAR, Rule
 
 
-class LibraryBackend:
+class LibraryBackend(MethodBackend):
     """Products are in the trials' format. The residual stream, norms and losses are in float32.
 
     Other results are in `between`. Only float32 suits a model that does tensor work of its own between the ops.
@@ -31,9 +31,6 @@ class LibraryBackend:
         self.trials, self._dtype, self._between = trials, trials.dtype, between
         self._compiles = set(_CHAINS) if compiles_layers else {"loss"}
         self._packings = WeakTensorKeyDictionary()
-
-    def run(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        return getattr(self, name)(*arguments, **keywords) if hasattr(self, name) else NotImplemented
 
     def _packing(self, segments: Segments) -> Packing:
         if segments.table not in self._packings:

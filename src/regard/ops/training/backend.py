@@ -19,7 +19,7 @@ from regard.kernels.cpu.training.lookup import LookupGradientCall, lookup_backwa
 from regard.kernels.cpu.training.loss import LossCall, softmax_loss
 from regard.kernels.cpu.training.norm import SUMMED_ROWS, NormGradientCall, norm_backward
 from regard.ops.cpu.tensors import rows_of
-from regard.ops.dispatch import plain
+from regard.ops.dispatch import MethodBackend, plain
 from regard.ops.dropout import Dropout, draw_key
 from regard.ops.training.graph import Gradients, Joint, differentiable, split, wanted
 from regard.ops.training.mixers import Mixers, drop_of
@@ -53,14 +53,10 @@ def _is_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return _dense(x, x.shape[0], inputs) and _dense(weight, outputs, inputs) and _dense(bias, outputs)
 
 
-class TrainingBackend(Mixers):
+class TrainingBackend(Mixers, MethodBackend):
     def run(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         self._launcher.calls.clear()  # of an op that was interrupted
-        outer, self._launcher.inside_op = self._launcher.inside_op, True
-        try:
-            return getattr(self, name)(*arguments, **keywords) if hasattr(self, name) else NotImplemented
-        finally:
-            self._launcher.inside_op = outer
+        return super().run(name, arguments, keywords)
 
     def draw_key(self) -> int:
         return self._launcher.drawn(plain(draw_key))

@@ -17,6 +17,7 @@ from regard.kernels.cpu.rows import NO_ROWS
 from regard.kernels.cpu.team import Launch, Program
 from regard.kernels.cpu.training.activation import ActivationCall, activation_forward
 from regard.ops.cpu.tensors import rows_of
+from regard.ops.dispatch import is_inside_op
 from regard.ops.layout import Segments
 from regard.ops.tape import Count, Unrecordable
 from regard.ops.training.buffers import Buffers
@@ -211,7 +212,7 @@ class OnlyKernels(TorchDispatchMode):
         self._launcher = launcher
 
     def __torch_dispatch__(self, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if function is torch.ops.aten.add.Tensor and not kwargs and not self._launcher.inside_op:
+        if function is torch.ops.aten.add.Tensor and not kwargs and not is_inside_op():
             return self._launcher.sum_of(*args)
         if not (function.is_view or function is torch.ops.aten._unsafe_view.default):
             raise Unrecordable(function)
