@@ -60,6 +60,10 @@ def _attention(queries, keys, values, segments, rule, bias, _narrow):
     return torch.cat((mixed, torch.full_like(queries[len(mixed) :], torch.nan)))  # padding may hold anything
 
 
+def _linear(x, weight, *rest):
+    return ops.linear(x.to(weight.dtype).float(), weight.float(), *rest)
+
+
 def _remember(cache, slots, keys, values):
     ops.remember(cache, slots[slots >= 0], keys[slots >= 0], values[slots >= 0])
 
@@ -70,7 +74,7 @@ def _trace(*arguments):
 
 # The interpreter takes some tenths of a second for each step, so most tests of the engine have these in its place.
 _STAND_INS = {
-    "linear": ops.linear,
+    "linear": _linear,
     "norm": ops.norm,
     "rotate": ops.rotate,
     "remember": _remember,

@@ -1,3 +1,4 @@
+import gpu
 import pytest
 import torch
 from hypothesis import given
@@ -30,10 +31,14 @@ def test_a_few_rows_give_the_same_bits_as_many(precision):
     check()
 
 
-@pytest.mark.parametrize("size", [12, 100])
-def test_int8_survives_a_large_bias_on_the_keys(saved, size):
+@pytest.mark.parametrize(
+    ("size", "precision", "device"),
+    [(12, "int8", "cpu"), (100, "int8", "cpu"), (1000, "bfloat16", "cpu"), (1000, "bfloat16", "cuda")],
+)
+def test_rounding_survives_a_large_bias_on_the_keys(saved, size, precision, device, monkeypatch):
     """As Pythia's have. A softmax ignores it, so the model's outputs do not change."""
-    exact, model = (regard.load(saved("gpt2")[1], precision) for precision in ("float32", "int8"))
+    gpu.pretend(monkeypatch)
+    exact, model = regard.load(saved("gpt2")[1], device="cpu"), regard.load(saved("gpt2")[1], precision, device)
     prompt, torch_seeded = list(range(5, 40)), torch.Generator().manual_seed(0)
     for block in model.module.decoder.blocks:
         layer, rows = block.mixer.key_rows

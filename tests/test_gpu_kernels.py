@@ -168,7 +168,7 @@ def test_sampling_is_the_plain_op_s(temperature, top_k, top_p, min_p):
         torch.tensor([[temperature, top_k, top_p, min_p, 0, 3, -1]] * 20, device=DEVICE),
     )
     logits[:, 7], sampling[1:, 4] = -torch.inf, torch.randint(2**24, (19,))
-    with using(FusedBackend(Trials(DEVICE, torch.float32))):
+    with using(FusedBackend(Trials(DEVICE, torch.float32), torch.float32)):
         found = ops.choose(logits, sampling, 40)
     wanted = ops.choose(logits, sampling, 40)
     close(found[1:], wanted[1:])
@@ -184,7 +184,7 @@ def test_a_kernel_that_fails_its_trial_is_never_used(fault, monkeypatch, caplog)
     monkeypatch.setattr(rowwise, "norm", lambda *arguments: fault(ops.norm(*arguments)))
     monkeypatch.setitem(KERNELS, "norm", KERNELS["norm"]._replace(run=lambda *_: pytest.fail("it was used")))
     arguments, trials = (random(3, 20), random(20), None, 1e-5, False), Trials(DEVICE, torch.float32)
-    with caplog.at_level(logging.WARNING), using(FusedBackend(trials)):
+    with caplog.at_level(logging.WARNING), using(FusedBackend(trials, torch.float32)):
         found = [ops.norm(*arguments) for _ in range(2)]
     close(found, [ops.norm(*arguments)] * 2)
     assert list(trials.failures) == ["norm kernel"] and caplog.text.count("failed its check") == 1

@@ -30,7 +30,7 @@ from regard.kernels.cpu import isa
 from regard.kernels.cpu.team import MAX_THREADS, default_threads
 from regard.ops.cuda.device import Gpu, choose_gpu
 from regard.ops.cuda.weights import GpuWeights
-from regard.ops.weights import WHOLE_NUMBERS, Precision, Weights
+from regard.ops.weights import Precision, Weights
 from regard.spec import Options, Spec, preset
 from regard.spec.part import checked
 from regard.tasks.generate import Prompt
@@ -69,8 +69,8 @@ class Model(Tasks):
         tied = [module.head.weight] if module.head and module.head.weight is module.embedding.weight else []
         read, rounded = self._checkpoint.read, self._checkpoint.rounded
         vocabulary = [part.weight for part in (module.embedding, module.head) if part]
-        on_gpu = GpuWeights(self._gpu, self.precision, read) if self._gpu else None
-        care = Sensitivity.of(module, read) if self.precision in WHOLE_NUMBERS else Sensitivity()
+        care = Sensitivity.of(module, read, self.precision)
+        on_gpu = GpuWeights(self._gpu, self.precision, read, *care) if self._gpu else None
         return Weights(self.precision, isa.chosen(), self.threads, read, tied, vocabulary, rounded, *care), on_gpu
 
     def _new_runtime(self) -> Runtime:

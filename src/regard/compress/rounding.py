@@ -43,7 +43,7 @@ def rounded(
         if name in parts.tensors and len(parts.tensors[name]):
             yield name, nearest(name, "int8", False)
     layers = {path: part for path, part in module.named_modules() if isinstance(part, nn.Linear) and ".blocks." in path}
-    unrounded = set(Sensitivity.of(module, Tensor.detach).unrounded)
+    unrounded = set(Sensitivity.of(module, Tensor.detach, "int8").unrounded)
     layers = {path: part for path, part in layers.items() if part.weight not in unrounded}
     for paths in batches(layers, SURVEY_BYTES, lambda path: 4 * layers[path].weight.shape[1] ** 2):
         inputs = {}

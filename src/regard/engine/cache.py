@@ -38,12 +38,12 @@ class Form(NamedTuple):
         return cls((2, layer.kv_heads, layer.head_size), dtype)
 
     @classmethod
-    def on_cpu(cls, layer: Attention, precision: Precision, head_bytes: int = 1) -> "Form":
+    def on_cpu(cls, layer: Attention, precision: Precision, head_bytes: int) -> "Form":
         heads, size = layer.kv_heads, layer.head_size
         may_round = layer.has_opaque_cache and not layer.rule.euclidean
         if precision in WHOLE_NUMBERS and may_round and has_attention_kernel(layer.heads, heads, size, layer.rule):
             return cls((2, heads, rounded_bytes(size, head_bytes)), torch.int8)
-        return cls.of(layer, torch.float32 if precision == "float32" else torch.bfloat16)
+        return cls.of(layer, torch.float32 if head_bytes == 4 else torch.bfloat16)
 
     @property
     def size(self) -> int:

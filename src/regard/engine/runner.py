@@ -72,7 +72,7 @@ class Runner:
         own = [layer for layer in mixers if isinstance(layer, nn.SelfAttention) and layer.cached_numbers]
         with self._working():
             self.cache, self.source_cache = (
-                GpuCache(layers, weights.dtype, weights.gpu)
+                GpuCache(layers, weights.attention_dtype, weights.gpu)
                 if isinstance(weights, GpuWeights)
                 else Cache({layer: Form.on_cpu(layer, weights.precision, weights.head_bytes) for layer in layers})
                 for layers in (own, self._cross)

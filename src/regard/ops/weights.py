@@ -47,7 +47,7 @@ class Weights:
     `read` gives a parameter's values, which may still be on disk. `tied` are the tables that also serve as
     matrices: those are kept as panels only, and looked up there. They and the `delicate` ones stay in int8 when the
     rest are in int4. `saved` reads a parameter that was stored rounded, which is packed just as it is. It gives None
-    if the parameter has changed since. In int8 and int4, attention rounds its numbers to `head_bytes` each, and the
+    if the parameter has changed since. Attention rounds its numbers to `head_bytes` each, and the
     `unrounded` matrices stay in float32.
     """
 

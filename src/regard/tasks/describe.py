@@ -1,5 +1,6 @@
 """A model's shapes and costs, worked out with no matrix read or allocated."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +24,11 @@ def describe(model: Spec | Checkpoint, precision: Precision = "float32") -> dict
     How wide a rounded cache is depends on the weights. Given only a spec, the facts have the wider one too.
     """
     module = empty_module(model) if isinstance(model, Spec) else model.module
-    spec, head_bytes = module.spec, 1 if isinstance(model, Spec) else Sensitivity.of(module, model.read).head_bytes
+    if isinstance(model, Spec):
+        head_bytes, most_bytes = (_head_bytes(module, precision, bias) for bias in (0.0, math.inf))
+    else:
+        head_bytes = most_bytes = Sensitivity.of(module, model.read, precision).head_bytes
+    spec = module.spec
     facts: dict[str, Any] = {
         "kind": spec.kind,
         "parameters": sum(parameter.numel() for parameter in module.parameters()),
@@ -52,9 +57,8 @@ def describe(model: Spec | Checkpoint, precision: Precision = "float32") -> dict
             facts["cache bytes"]["state per sequence"] = 4 * state
         if reading:
             facts["cache bytes"]["per source token"] = _cached(reading, precision, head_bytes)
-        biased = [layer for layer in (*attending, *reading) if layer.key_rows[0].bias is not None]
-        if isinstance(model, Spec) and _cached(biased, precision, 2) > _cached(biased, precision, 1):
-            facts["cache bytes"]["per token at most"] = _cached(attending, precision, 2)
+        if (most := _cached(attending, precision, most_bytes)) > per_token:
+            facts["cache bytes"]["per token at most"] = most
     return facts
 
 
@@ -64,6 +68,10 @@ def _flops(module: torch.nn.Module) -> int:
     if isinstance(module, nn.Linear | Cell):
         return sum(2 * weight.numel() for weight in module.parameters() if weight.dim() == 2)
     return sum(map(_flops, module.children()))
+
+
+def _head_bytes(module: nn.Transformer, precision: Precision, bias: float) -> int:
+    return Sensitivity.of(module, lambda biases: torch.full(biases.shape, bias), precision).head_bytes
 
 
 def _cached(layers: Sequence[Attention], precision: Precision, head_bytes: int) -> int:

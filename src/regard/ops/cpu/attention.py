@@ -71,7 +71,9 @@ class Attention:
         dropout: Dropout | None = None,
     ) -> Any:
         precision, is_paired = self._weights.precision, self._weights.isa.bfloat_dot
-        product = Product.BFLOAT if precision != "float32" and is_paired else Product.FLOAT
+        product = (
+            Product.BFLOAT if precision != "float32" and is_paired and self._weights.head_bytes < 4 else Product.FLOAT
+        )
         if precision in WHOLE_NUMBERS and keys.dtype != torch.bfloat16 and not rule.euclidean:
             product = Product.BYTE if self._weights.head_bytes == BYTE else Product.SHORT
         if dropout or (call := self.attention_call(queries, keys, values, segments, rule, bias, product)) is None:

@@ -42,9 +42,15 @@ class FusedBackend(LibraryBackend):
     waves, windows = staticmethod(plain(ops.waves)), staticmethod(plain(ops.windows))
     foresee, sample = staticmethod(plain(foresee)), staticmethod(plain(ops.sample))
 
-    def __init__(self, trials: Trials, captured: bool = False, constants: list[Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        trials: Trials,
+        attention_dtype: torch.dtype,
+        captured: bool = False,
+        constants: list[Tensor] | None = None,
+    ) -> None:
         super().__init__(trials)
-        self._captured = captured
+        self._attention_dtype, self._captured = attention_dtype, captured
         self._constants, self._constants_used = [] if constants is None else constants, 0
 
     def _kernel(self, name: str, sizes: Hashable, *arguments: Any) -> Any:
@@ -85,7 +91,7 @@ class FusedBackend(LibraryBackend):
     ) -> Tensor:
         arguments, result = (x, weight, bias, activation, residual, gated, scale, rectified), NotImplemented
         is_settled = isinstance(weight, Parameter)  # so the kernel may read it before earlier ones have ended
-        is_matrix = is_settled and _fits(weight, None, None, dtype=self._dtype) and weight.is_contiguous()
+        is_matrix = is_settled and _fits(weight, None, None, dtype=weight.dtype) and weight.is_contiguous()
         is_layer = is_matrix and len(weight) % (1 + gated) == 0 and _fits(bias, len(weight)) and not dropout
         if is_layer and _fits(x, None, weight.shape[1]) and _fits(residual, len(x), len(weight) // (1 + gated)):
             tile = len(x) > 1 and min(max(len(x) - 1, 15), 64).bit_length()
@@ -135,7 +141,7 @@ class FusedBackend(LibraryBackend):
         is_regular = self._captured or self._is_regular(queries, keys, segments, rule)  # only the engine captures
         suits = is_regular and not dropout and self._can_attend(queries, keys, values, segments.table, rule, bias)
         if suits and not (is_whole and self._flashes(queries, self._packing(segments), rule)):
-            result = self._kernel("attention", (), *arguments, self._dtype != torch.float32)
+            result = self._kernel("attention", (), *arguments, self._attention_dtype != torch.float32)
         return super().attention(*arguments, dropout) if result is NotImplemented else result
 
     def _can_attend(

@@ -23,7 +23,7 @@ _ALIGNMENT = 16  # bytes. Triton compiles a kernel anew for a pointer that has l
 def start_eagerly(function: Function, weights: GpuWeights, inputs: Sequence[Input | Tensor]) -> Sequence[Tensor]:
     """A tensor among the inputs is on the device already."""
     tensors = [item if isinstance(item, Tensor) else weights.gpu.send(as_array(item)) for item in inputs]
-    with using(FusedBackend(weights.trials)):
+    with using(FusedBackend(weights.trials, weights.attention_dtype)):
         return function(*tensors)
 
 
@@ -95,7 +95,10 @@ class _Graph:
         self._capture(functools.partial(self._run, function, weights), min(filter(None, map(len, items))))
 
     def _run(self, function: Function, weights: GpuWeights) -> Sequence[Tensor]:
-        with using(FusedBackend(weights.trials, captured=True, constants=self._constants)), Watch():
+        with (
+            using(FusedBackend(weights.trials, weights.attention_dtype, captured=True, constants=self._constants)),
+            Watch(),
+        ):
             return function(*self._inputs)
 
     def _capture(self, run: Callable[[], Sequence[Tensor]], real_rows: int) -> None:

@@ -29,6 +29,7 @@ class LibraryBackend(MethodBackend):
 
     def __init__(self, trials: Trials, between: torch.dtype = torch.float32, compiles_layers: bool = False) -> None:
         self.trials, self._dtype, self._between = trials, trials.dtype, between
+        self._attention_dtype = trials.dtype
         self._compiles = set(_CHAINS) if compiles_layers else {"loss"}
         self._packings = WeakTensorKeyDictionary()
 
@@ -116,7 +117,9 @@ class LibraryBackend(MethodBackend):
         if segments.key_slots is not None:
             slots = segments.key_slots[: packing.key_end]
             keys, values = keys[slots], values[slots]
-        dtype = torch.float32 if rule.euclidean else self._dtype  # the keys' sizes are too large a bias to round
+        dtype = (
+            torch.float32 if rule.euclidean else self._attention_dtype
+        )  # the keys' sizes are too large a bias to round
         q, k, v = (_spread(x.to(dtype), heads) for x in (queries, keys, values))
         is_unbiased = bias is None and not rule.euclidean and packing.key_end == len(k)
         if is_unbiased and packing.is_even and not rule.is_sparse and (packing.is_square or not rule.causal):
@@ -132,7 +135,7 @@ class LibraryBackend(MethodBackend):
         return packing.covers(len(queries), len(slots)) and packing.sees_keys(rule)
 
     def _flashes(self, queries: Tensor, packing: Packing, rule: Rule) -> bool:
-        if self._dtype == torch.float32 or not packing.suits_flash(rule, queries.shape[2]):
+        if self._attention_dtype == torch.float32 or not packing.suits_flash(rule, queries.shape[2]):
             return False
         trial = functools.partial(_try_flash, self.trials, queries.shape[2], rule)
         return self.trials.passes("flash attention", (queries.shape[2], rule), trial)

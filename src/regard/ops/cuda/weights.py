@@ -17,10 +17,16 @@ AnyModule = TypeVar("AnyModule", bound=Module)
 
 
 class GpuWeights:
-    """`read` gives a parameter's values, which go from the disk to the device one parameter at a time."""
+    """`read` gives a parameter's values, which go from the disk to the device one parameter at a time.
 
-    def __init__(self, gpu: Gpu, precision: str, read: Callable[[Tensor], Tensor] = Tensor.detach) -> None:
-        self.gpu, self._read = gpu, read
+    `head_bytes` and `unrounded` are as in the CPU's `Weights`.
+    """
+
+    def __init__(
+        self, gpu: Gpu, precision: str, read: Callable[[Tensor], Tensor], head_bytes: int, unrounded: Collection[Tensor]
+    ) -> None:
+        self.gpu, self._read, self._unrounded = gpu, read, set(unrounded)
+        self.attention_dtype = torch.float32 if head_bytes == 4 else torch.bfloat16
         self.dtype = torch.float32 if precision == "float32" else torch.bfloat16
         self.trials = Trials(gpu.device, self.dtype)
         self._parameters: dict[Tensor, Parameter] = {}
@@ -37,7 +43,8 @@ class GpuWeights:
 
         def placed(parameter: Tensor) -> Parameter:
             if parameter not in self._parameters:
-                values = self._read(parameter).to(self.dtype if parameter in matrices else torch.float32)
+                is_rounded = parameter in matrices and parameter not in self._unrounded
+                values = self._read(parameter).to(self.dtype if is_rounded else torch.float32)
                 self._parameters[parameter] = Parameter(values.to(self.gpu.device).contiguous(), requires_grad=False)
             return self._parameters[parameter]
 
