@@ -110,13 +110,15 @@ def test_a_new_classifier_gives_the_same_scores(start, stem, saved, tmp_path):
         frame = ("$A </s>", None, [("</s>", 1)]) if end == 1 else ("<s> $A", None, [("<s>", 2)])  # as real ones do
         tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(*frame)
         tokenizer.save_pretrained(tmp_path / "base")
+        if stem == "GPT2":  # whose texts then end in its pad token
+            config = tmp_path / "base/config.json"
+            config.write_text(json.dumps(json.loads(config.read_text()) | {"pad_token_id": end}))
     data = write_lines(tmp_path / "a.tsv", ["text\tlabel", *(f"{a} {b}\t{len(a)}" for a in NUMBERS for b in NUMBERS)])
     model = regard.train("classification", data=data, out=tmp_path / "run", steps=2, rate=0.01, quiet=True, **start)
     assert model.export(tmp_path / "out") == f"{stem}ForSequenceClassification"
     exported = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
-    texts = ["three four five", "two"][: 1 + (exported.config.pad_token_id is not None)]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
-    batch = tokenizer(texts, padding=len(texts) > 1, return_tensors="pt")
+    texts = ["three four five", "two"]
+    batch = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(texts, padding=True, return_tensors="pt")
     for labels, scores in zip(model.classify(texts), exported(**batch).logits.softmax(-1).tolist(), strict=True):
         wanted = dict(zip(exported.config.id2label.values(), scores, strict=True))
         assert dict(labels) == pytest.approx(wanted, abs=1e-5)

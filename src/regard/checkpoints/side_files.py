@@ -2,7 +2,10 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
+
+from tokenizers import Tokenizer
 
 from regard.checkpoints.family import Family, Settings
 from regard.checkpoints.usage import DECODING_NAMES
@@ -20,6 +23,8 @@ _USUAL_SPELLINGS = {
 
 
 def side_files(family: Family, config: Settings, spec: Spec, usage: Usage, tokenizer: str | None) -> dict[str, bytes]:
+    if tokenizer is not None and spec.classifier and spec.kind == "decoder-only":
+        usage = _with_distinct_pad(usage, tokenizer)
     tokens = _token_ids(spec, usage)
     files: dict[str, Any] = {"config.json": config | tokens | {"dtype": "float32"}}
     if spec.decoder and spec.head:
@@ -47,6 +52,17 @@ def side_files(family: Family, config: Settings, spec: Spec, usage: Usage, token
         name: content if isinstance(content, bytes) else json.dumps(content, indent=2).encode()
         for name, content in files.items()
     }
+
+
+def _with_distinct_pad(usage: Usage, tokenizer: str) -> Usage:
+    """transformers classifies the last token that is not the pad. So a batch needs one, and no text may end in it."""
+    built = Tokenizer.from_str(tokenizer)
+    built.no_padding()
+    controls = {at for at, token in built.get_added_tokens_decoder().items() if token.special}
+    unused = controls - set(built.encode("").ids[-1:])
+    pad = next((at for at in (usage.pad_token, *usage.end_tokens, *sorted(unused)) if at in unused), None)
+    named = tuple(pair for pair in usage.template_tokens if pair[0] != "pad_token")
+    return replace(usage, pad_token=pad, template_tokens=named)
 
 
 def _token_ids(spec: Spec, usage: Usage) -> Settings:
