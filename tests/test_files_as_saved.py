@@ -104,14 +104,15 @@ def test_a_table(folder, name, data, spelt, encoding, end, separator, flags):
 
 @pytest.mark.parametrize("name", [name for name in READERS if name not in ("glossary", "column")])
 @few
-@given(st.data(), spellings, encodings, line_ends, st.tuples(*[st.booleans()] * 3))
+@given(st.data(), spellings, encodings, line_ends, st.tuples(*[st.booleans()] * 4))
 def test_json(folder, name, data, spelt, encoding, end, flags):
-    (read, columns), (is_array, is_escaped, is_nested) = READERS[name], flags
+    (read, columns), (is_array, is_escaped, is_nested, is_fenced) = READERS[name], flags
     keys = data.draw(st.permutations(list(columns)))
     objects = [{"id": at, **{spelt(key): columns[key][at] for key in keys}} for at in range(4)]
     objects = [{"row": each} if is_nested else each for each in objects]
     lines = ["", *(json.dumps(each, ensure_ascii=is_escaped) for each in objects), " "]
     text = end.join(json.dumps(objects, indent=1, ensure_ascii=is_escaped).split("\n") if is_array else lines)
+    text = f"```json{end}{text}{end}```" if is_fenced else text
     assert read(saved_as(folder, "data.json", text, encoding)) == list(zip(*columns.values(), strict=True))
 
 

@@ -14,7 +14,8 @@ from transformers import generation
 
 import regard
 from regard import RegardError
-from regard.tasks.generate import Generation, TextSoFar, generate
+from regard.tasks.generate import Generation, generate
+from regard.tasks.streaming import TextSoFar
 
 THEIR_NAMES = {"beams": "num_beams", "n": "num_return_sequences", "no_repeat_ngram": "no_repeat_ngram_size"}
 THEIR_NAMES |= {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}

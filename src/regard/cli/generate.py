@@ -11,7 +11,8 @@ from regard.cli.terminal import as_json, note
 
 if TYPE_CHECKING:
     from regard.spec import Options
-    from regard.tasks.generate import Output, Stream
+    from regard.tasks.generate import Output
+    from regard.tasks.streaming import Stream
 
 
 def generate(

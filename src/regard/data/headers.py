@@ -49,6 +49,23 @@ class Column(NamedTuple):
     is_chosen: bool = False  # whether the user gave the name, so that nothing is to be guessed
 
 
+Form = Sequence[Column]  # what a record is made of
+
+
+def roles_of(form: Form) -> str:
+    return " and ".join(f"the {column.role}" for column in form)
+
+
+def unclear(path: object, form: Form, first: Sequence[str]) -> RegardError:
+    names, start = ", ".join(column.names[0] for column in form), f"It starts with {str(list(first))[:200]}"
+    if form[0].is_chosen:
+        return RegardError(f"{path} has no columns {names}. {start}.")
+    return RegardError(
+        f"{path} does not show where {roles_of(form)} {'are' if len(form) > 1 else 'is'}. {start}. Give it a header "
+        f"with {names}; or where there is a `columns` option, name or number them there."
+    )
+
+
 def _words(name: str) -> list[str]:
     return _WORD.findall(unicodedata.normalize("NFKC", name).casefold())
 

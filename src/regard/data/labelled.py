@@ -9,8 +9,9 @@ from typing import Any
 
 from regard.data.files import read_lines
 from regard.data.folders import entries, images_in, is_image_name
-from regard.data.headers import Column, folded
-from regard.data.records import Form, Record, number_in, stream_records
+from regard.data.headers import Column, Form, folded
+from regard.data.records import Record, stream_records
+from regard.data.words import number_in
 from regard.errors import RegardError
 
 _LABEL = Column("label", ("label", "class", "category", "sentiment", "intent", "target", "gold_label"), "label")

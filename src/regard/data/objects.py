@@ -28,7 +28,8 @@ def stream_objects(path: Path, encoding: str | None) -> Iterator[tuple[int, dict
 
 
 def _objects(path: Path, encoding: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
-    lines, is_first = read_ended_lines(path, encoding), True
+    lines = ("\n" if line.startswith("```") else line for line in read_ended_lines(path, encoding))  # a code fence
+    is_first = True
     for number, line in enumerate(lines, 1):
         if is_first and line.lstrip().startswith("["):
             array = _parsed(joined(itertools.chain([line], lines), f"The array in {path}", MAX_ARRAY), str(path))

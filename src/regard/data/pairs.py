@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from regard.data.headers import Column
 from regard.data.labelled import PAIRED_TEXTS, whole_records
-from regard.data.records import number_in
+from regard.data.words import number_in
 from regard.errors import RegardError
 
 _SCORE = Column("score", ("score", "similarity", "similarity_score", "relatedness_score", "label"), "number")

@@ -1,6 +1,8 @@
 """What counts as text, and where words begin and end."""
 
+import math
 import re
+import unicodedata
 
 from regard.errors import RegardError
 
@@ -18,6 +20,15 @@ def check_text(text: object, name: str = "A text") -> str:
     except UnicodeEncodeError as error:
         raise RegardError(f"{name} has a broken character at position {error.start}. Check its encoding.") from None
     return text
+
+
+def number_in(cell: str) -> float | None:
+    """With a decimal point or comma."""
+    try:
+        value = float(unicodedata.normalize("NFKC", cell).replace(",", "."))
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
 
 
 def has_words(text: str) -> bool:

@@ -4,7 +4,8 @@ from collections import Counter
 from pathlib import Path
 
 from regard.data.headers import Column
-from regard.data.records import Shape, named_shape, records_of, sampled_rows
+from regard.data.records import records_of, sampled_rows
+from regard.data.shapes import Shape, named_shape
 from regard.data.tables import Row
 from regard.documents.glossary import check_forms, check_term
 from regard.errors import RegardError

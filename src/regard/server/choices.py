@@ -12,7 +12,8 @@ from regard.server.refusals import Refusal
 from regard.server.served import Served
 from regard.server.spelling import bytes_of
 from regard.spec import Decoding
-from regard.tasks.generate import Generation, TextSoFar
+from regard.tasks.generate import Generation
+from regard.tasks.streaming import TextSoFar
 
 _LEAST_LOGPROB = -9999.0  # stands for minus infinity, as in OpenAI's API
 

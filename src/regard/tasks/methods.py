@@ -15,10 +15,11 @@ from regard.spec import Options
 from regard.tasks import classify, embed, fill_mask, generate, score, summarize, tag
 from regard.tasks.chat import Messages, chat_prompt
 from regard.tasks.classify import Choices, Label
-from regard.tasks.generate import Generation, Output, Prompt, Stream
+from regard.tasks.generate import Output, Prompt
 from regard.tasks.languages import Languages
 from regard.tasks.runtime import Runtime
 from regard.tasks.shapes import each_of, in_kind, in_kind_with_refusals
+from regard.tasks.streaming import Stream
 from regard.tasks.summarize import Summary
 from regard.tasks.tag import Span
 from regard.tasks.transcribe import Transcriber, Transcript
@@ -60,8 +61,7 @@ class Tasks(abc.ABC):
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """The text that `generate` would give, in pieces as it is written."""
         runtime = self.runtime
-        generation = Generation(runtime, runtime.usage.decoding.override(options))
-        return generation.stream(next(runtime.tokenise([runtime.plausible(prompt)], control=True)))
+        return Stream(runtime, prompt, runtime.usage.decoding.override(options))
 
     def chat(self, messages: Messages | str, **options: Unpack[Options]) -> Output:
         """The reply to a conversation. What its earlier turns left in the cache is not computed again."""
