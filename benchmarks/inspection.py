@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
+import torch
 import transformers
 
 import regard
@@ -23,9 +25,10 @@ from benchmarks.quality import WINDOW, Line, news, run_checks, wikitext
 from benchmarks.rows import GPT2, MINILM, SMOLLM2, T5_SMALL
 from regard.data.words import WORD
 from regard.inspect.health import inspect_run
+from regard.inspect.report import Report
 from regard.training import health as readings
 
-ROUNDS = 3
+ROUNDS = 5
 HEALTH_STEPS = 200
 
 
@@ -39,39 +42,53 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def speed(data: Path) -> Iterator[Line]:
-    """All of GPT-2's weights for 1,024 tokens, held in memory at once, in alternating rounds after a first one."""
-    model, reference = (
-        regard.load(GPT2),
-        transformers.GPT2LMHeadModel.from_pretrained(GPT2, attn_implementation="eager"),
-    )
-    tokens, int8 = _long_text(data, model), regard.load(GPT2, "int8")
-    ids, layers = transformers.BatchEncoding({"input_ids": [tokens]}, tensor_type="pt"), range(reference.config.n_layer)
+def _reference() -> Any:
+    # MKL 2024.2 chooses its kernels without a lock. If two threads make the first call, one may get a tanh that is 9e-5
+    # off, which moves a weight by 3e-4 (https://github.com/pytorch/pytorch/issues/188792).
+    torch.ones(1).tanh()
+    return transformers.GPT2LMHeadModel.from_pretrained(GPT2, attn_implementation="eager")
 
-    def capture(model: regard.Model, predicts: bool = False) -> list:
+
+def _matrices(report: Report) -> list[torch.Tensor]:
+    return [report.attention("self", layer) for layer in report.layers("self")]
+
+
+def truth(data: Path) -> Iterator[Line]:
+    """The largest difference in any of GPT-2's weights for 1,024 tokens."""
+    model, reference = regard.load(GPT2), _reference().transformer
+    ours = _matrices(model.inspect(tokens := _long_text(data, model), diagnose=False))
+    for dtype in (torch.float32, torch.float64):
+        theirs = reference.to(dtype)(torch.tensor([tokens]), output_attentions=True, use_cache=False).attentions
+        gaps = (float((mine - other[0]).abs().max()) for mine, other in zip(ours, theirs, strict=True))
+        yield f"transformers in {dtype}", f"{max(gaps):.1e}"
+
+
+def speed(data: Path) -> Iterator[Line]:
+    """All of those weights, held in memory at once, in alternating rounds.
+
+    Each is timed just after an untimed run of its own, so that all find memory alike: a virtual machine's host may take
+    back what has lain free for two seconds, and touching that again costs ten times as much.
+    """
+    model, int8, reference = regard.load(GPT2), regard.load(GPT2, "int8"), _reference()
+    ids = torch.tensor([tokens := _long_text(data, model)])
+
+    def capture(model: regard.Model, predicts: bool = False) -> object:
         report = model.inspect(tokens, diagnose=False)
-        return [report.attention("self", layer) for layer in layers] + (report.choices if predicts else [])
+        return _matrices(report), predicts and report.choices
 
     works = {
-        "transformers": lambda: reference(**ids, output_attentions=True, use_cache=False).attentions,
-        "transformers without its logits": lambda: reference.transformer(
-            **ids, output_attentions=True, use_cache=False
-        ),
+        "transformers": lambda: reference(ids, output_attentions=True, use_cache=False),
+        "transformers without its logits": lambda: reference.transformer(ids, output_attentions=True, use_cache=False),
         "regard, with matrices on demand": lambda: model.inspect(tokens, diagnose=False),
         "regard": lambda: capture(model),
         "regard, with each token's probability too": lambda: capture(model, True),
         "regard in int8": lambda: capture(int8),
     }
-    pairs = zip(works["regard"](), works["transformers"](), strict=True)
-    yield (
-        "largest difference in a weight",
-        f"{max(float((ours - theirs[0]).abs().max()) for ours, theirs in pairs):.1e}",
-    )
-    int8.inspect(tokens[:8], diagnose=False)
-    rounds = [[_seconds(work) for work in works.values()] for _ in range(ROUNDS)]
-    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
-    for name, median in zip(works, medians, strict=True):
-        yield name, f"{median:.2f} s, {medians[0] / median:.2f}x"
+    rounds = [[[_seconds(work), _seconds(work)] for work in works.values()] for _ in range(ROUNDS)]
+    medians = np.median(rounds, 0)
+    for name, (first, second) in zip(works, medians, strict=True):
+        after_another = f"{first:.2f} s, {medians[0, 0] / first:.2f}x"
+        yield name, f"{second:.2f} s, {medians[0, 1] / second:.2f}x; just after another's run, {after_another}"
 
 
 def page(data: Path) -> Iterator[Line]:
@@ -146,4 +163,4 @@ def health(data: Path) -> Iterator[Line]:
 
 
 if __name__ == "__main__":
-    run_checks([speed, page, findings, alignment, health], __doc__)
+    run_checks([truth, speed, page, findings, alignment, health], __doc__)

@@ -1,19 +1,18 @@
 """What a teacher answers to an example, and how far a student's answer lies from that."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from regard import nn, ops
+from regard import nn
 from regard.data.batches import batches
 from regard.engine.search import NOT_NUMBERS
 from regard.errors import RegardError
-from regard.inspect.probe import Example, Probe, hidden_states, layout_of
+from regard.inspect.probe import Example, Probe, judged, read
 from regard.model import Model
-from regard.nn.transformer import pooled
 from regard.spec import Pooling
 
 LIKELIEST = 24  # tokens whose probabilities are kept one by one. The rest are kept as their sum
@@ -28,6 +27,10 @@ class Lesson(NamedTuple):
     values: Tensor
     choices: Tensor | None = None
 
+    @property
+    def tokens(self) -> list[int]:
+        return self.example.tokens
+
     def drawn(self, draws: torch.Generator) -> "Lesson":
         """With an answer drawn at random from this one. The squared gradients of those are the Fisher information."""
         if self.choices is None:
@@ -37,12 +40,15 @@ class Lesson(NamedTuple):
         return Lesson(self.example, torch.ones(picks.shape), self.choices.gather(1, picks))
 
 
-def in_batches(lessons: Iterable[Lesson], tokens: int = BATCH_TOKENS) -> Iterator[list[Lesson]]:
-    return batches(lessons, tokens, lambda lesson: len(lesson.example.tokens))
+Read = TypeVar("Read", Example, Lesson)
 
 
-def first_tokens(lessons: Sequence[Lesson], tokens: int) -> list[Lesson]:
-    return next(in_batches(lessons, tokens))
+def in_batches(items: Iterable[Read], tokens: int = BATCH_TOKENS) -> Iterator[list[Read]]:
+    return batches(items, tokens, lambda item: len(item.tokens))
+
+
+def first_tokens(items: Sequence[Read], tokens: int) -> list[Read]:
+    return next(in_batches(items, tokens))
 
 
 def from_text(examples: Iterable[Example]) -> list[Lesson]:
@@ -55,7 +61,7 @@ def from_text(examples: Iterable[Example]) -> list[Lesson]:
 
 def from_teacher(teacher: Model, examples: Iterable[Example]) -> Iterator[Lesson]:
     probe = Probe(teacher.runtime)
-    for batch in batches(examples, probe.runtime.engine.step_tokens, lambda example: len(example.tokens)):
+    for batch in in_batches(examples, probe.runtime.engine.step_tokens):
         with probe.kernels():
             values, choices = _answer(probe.module, teacher.usage.pooling, batch)
         if not values.isfinite().all():
@@ -78,12 +84,8 @@ def loss(module: nn.Transformer, pooling: Pooling, lessons: Sequence[Lesson]) ->
     return Divergence.apply(logits, choices, values)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def _writes(module: nn.Transformer) -> bool:
-    return bool(module.head and module.decoder)
-
-
 def _judged_rows(module: nn.Transformer, example: Example) -> int:
-    if _writes(module):
+    if module.spec.writes:
         return len(example.expected)
     by_token = module.head or (module.classifier and module.classifier.reads == "tokens")
     return len(example.tokens) if by_token else 1
@@ -91,21 +93,12 @@ def _judged_rows(module: nn.Transformer, example: Example) -> int:
 
 def _rows(module: nn.Transformer, pooling: Pooling, examples: Sequence[Example]) -> Tensor:
     """What the vocabulary head reads, if there is one; or else the model's output."""
-    layout = layout_of(examples)
-    hidden = hidden_states(module, examples, layout)
-    if top := module.classifier or module.projection:
-        output: Tensor = top(hidden, layout.own)
-        return output
-    if _writes(module):
-        firsts = (
-            first + each.first_scored for first, each in zip(layout.own.table[:, 0].tolist(), examples, strict=True)
-        )
-        rows = [torch.arange(first, first + len(each.expected)) for first, each in zip(firsts, examples, strict=True)]
-        return ops.lookup(hidden, torch.cat(rows))
-    if module.head:
+    hidden, segments = read(module, examples)
+    if module.head and not module.decoder:
         return hidden
-    vectors = pooled(hidden, layout.own, pooling.mode)
-    return functional.normalize(vectors) if pooling.normalise else vectors
+    rows = judged(module, pooling.mode, examples, hidden, segments)
+    is_pooled = not (module.head or module.classifier or module.projection)
+    return functional.normalize(rows) if is_pooled and pooling.normalise else rows
 
 
 def _answer(module: nn.Transformer, pooling: Pooling, examples: Sequence[Example]) -> tuple[Tensor, Tensor | None]:

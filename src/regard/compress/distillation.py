@@ -79,6 +79,6 @@ def _scales(weight: Tensor) -> Tensor:
 
 
 def _steps(lessons: Sequence[Lesson], epochs: float, seed: int) -> Iterator[list[Lesson]]:
-    draws, tokens = random.Random(seed), sum(len(lesson.example.tokens) for lesson in lessons)
+    draws, tokens = random.Random(seed), sum(len(lesson.tokens) for lesson in lessons)
     rounds = [lesson for _ in range(math.ceil(epochs)) for lesson in draws.sample(lessons, len(lessons))]
     return in_batches(rounds[: math.ceil(epochs * len(lessons))], min(STEP_TOKENS, tokens // LEAST_STEPS))

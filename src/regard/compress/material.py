@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from regard.errors import RegardError
-from regard.inspect.examples import Languages, Reader, paired
+from regard.inspect.examples import Reader, paired
 from regard.inspect.probe import Example
 from regard.model import Model
 from regard.tasks.generate import Prompt
+from regard.tasks.languages import Languages
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 200
 OWN_TOKENS = 128  # in each text that a decoder writes for itself

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -21,11 +21,9 @@ from regard.compress.comparison import Comparison, Judge, sizes
 from regard.compress.distillation import distilled
 from regard.compress.material import Material
 from regard.compress.parts import Parts
-from regard.compress.pruning import StackName
-from regard.compress.settings import Settings
+from regard.compress.settings import Settings, StackName, Teaching
 from regard.data.files import checked_path
 from regard.errors import RegardError
-from regard.inspect.examples import Languages
 from regard.inspect.findings import Head
 from regard.inspect.probe import Example, Probe
 from regard.inspect.sites import HeadName
@@ -34,7 +32,7 @@ from regard.ops.rounded import Rounded, Rounding
 from regard.spec import Spec, preset
 from regard.spec.presets import PRESETS
 from regard.tasks.generate import Prompt
-from regard.tasks.languages import task_for
+from regard.tasks.languages import Languages, task_for
 
 MENDING_RATE, FRESH_RATE = 0.006, 0.05  # for a student that knows something already, and for one that does not
 CALIBRATING_SAMPLES, JUDGING_SAMPLES = 18, 2  # that a decoder writes from each opening, if there is no text
@@ -58,7 +56,7 @@ def compress(
     shortlist: int | None = None,
     stack: StackName | None = None,
     student: Named | Spec | None = None,
-    distil: Literal["probabilities", "translations"] = "probabilities",
+    distil: Teaching = "probabilities",
     epochs: float = 1.0,
     rate: float | None = None,
     beams: int | None = None,
@@ -74,21 +72,8 @@ def compress(
     the original on `texts` for so many `epochs`. `precision` saves the weights rounded. The heads that `remove` names
     go before all else, and need no texts.
     """
-    settings = Settings(
-        heads,
-        units,
-        layers,
-        vocabulary,
-        shortlist,
-        stack,
-        bool(remove),
-        student is not None,
-        distil,
-        epochs,
-        rate,
-        precision,
-        seed,
-    )
+    cuts = heads, units, layers, vocabulary, shortlist, stack
+    settings = Settings(*cuts, bool(remove), student is not None, distil, epochs, rate, precision, seed)
     folder = checked_path(out, "out")
     if folder.exists() and not (folder.is_dir() and not any(folder.glob("[!.]*"))):
         raise RegardError(f"{folder} holds something already. Choose a new or empty folder.")
@@ -112,7 +97,7 @@ def compress(
 class _Job:
     def __init__(self, original: Model, settings: Settings, threads: int, quiet: bool) -> None:
         self._original, self._settings, self._threads, self._quiet = original, settings, threads, quiet
-        self._stacks: list[StackName] = [name for name in _STACKS if getattr(original.spec, name)]
+        self._stacks: list[StackName] = [name for name in get_args(StackName) if getattr(original.spec, name)]
         if settings.stack and settings.stack not in self._stacks:
             raise RegardError(f"This {original.spec.kind} model has no {settings.stack}.")
         if settings.distil == "translations" and "generate" not in original.runtime.abilities:
@@ -216,12 +201,9 @@ class _Job:
         _check_alike(
             ours.classifier and ours.classifier.labels, theirs.classifier and theirs.classifier.labels, "list of labels"
         )
-        if not (theirs.classifier or (theirs.head and theirs.decoder)):
+        if not (theirs.classifier or theirs.writes):
             _check_alike(ours.vector_size, theirs.vector_size, "vector size")
-        if self._settings.distil == "probabilities" and (ours.vocabulary, _pieces(pupil)) != (
-            theirs.vocabulary,
-            _pieces(teacher),
-        ):
+        if self._settings.distil == "probabilities" and _pieces(pupil) != _pieces(teacher):
             raise RegardError(
                 "The student has other tokens than the teacher. Distil from translations, or choose another."
             )
@@ -234,7 +216,8 @@ class _Job:
         copies_text, epochs = settings.distil == "translations", max(1.0, settings.epochs)
         if 0 < settings.epochs < 1:  # the teacher need not read what the student will not
             examples = examples[: math.ceil(settings.epochs * len(examples))]
-        asked = examples if settings.trains and not copies_text else pruning.sample(examples) if settings.prunes else []
+        surveyed = answers.first_tokens(examples, pruning.SURVEYED_TOKENS) if settings.prunes else []
+        asked = examples if settings.trains and not copies_text else surveyed
         self._note(f"The original is reading {sum(len(example.tokens) for example in asked):,} tokens.")
         lessons = list(answers.from_teacher(teacher.model("int8", threads), asked))
         for _ in range(settings.layers):
@@ -275,16 +258,13 @@ class _Job:
             print(text, file=sys.stderr, flush=True)
 
 
-_STACKS: tuple[StackName, ...] = "encoder", "decoder"
-
-
 def _check_alike(ours: object, theirs: object, what: str) -> None:
     if ours != theirs:
         raise RegardError(f"The student's {what} is {ours}, and the teacher's is {theirs}. They must be the same.")
 
 
 def _pieces(parts: Parts) -> object:
-    return parts.tokenizer and json.loads(parts.tokenizer)["model"]["vocab"]
+    return parts.spec.vocabulary, parts.tokenizer and json.loads(parts.tokenizer)["model"]["vocab"]
 
 
 def _stored(model: Model) -> Iterable[Tensor]:

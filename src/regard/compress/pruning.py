@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,16 +12,13 @@ from torch import Tensor
 from regard import nn, spec
 from regard.compress.answers import Lesson, first_tokens, in_batches, loss
 from regard.compress.parts import Parts
+from regard.compress.settings import StackName
 from regard.compress.surgeon import Surgeon, columns_of
 from regard.compress.survey import Inputs, surveying
-from regard.data.batches import batches
 from regard.errors import RegardError
 from regard.inspect.findings import Head
-from regard.inspect.probe import Example
 from regard.kernels.cpu.tiles import PANEL
 from regard.ops.training import kernels
-
-StackName = Literal["encoder", "decoder"]
 
 SURVEYED_TOKENS = 32_768
 TRIAL_TOKENS = 1024  # on which the model is tried without each layer
@@ -97,11 +94,6 @@ def check(model: spec.Spec, stacks: Sequence[StackName], layers: int, shares: di
                 f"The range is 0 to {int(spare * 1000) / 1000}."
             )
     return notes
-
-
-def sample(examples: Sequence[Example]) -> list[Example]:
-    """As many as pruning looks at."""
-    return next(batches(examples, SURVEYED_TOKENS, lambda example: len(example.tokens)))
 
 
 def described(model: spec.Spec, stacks: Sequence[StackName], shares: dict[str, float]) -> Iterator[str]:

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from regard import nn
+from regard.compress.answers import first_tokens, in_batches
 from regard.compress.parts import Parts
 from regard.compress.survey import Inputs, surveying
 from regard.data.batches import batches
 from regard.engine.sensitivity import Sensitivity
-from regard.inspect.probe import Example, hidden_states, layout_of
+from regard.inspect.probe import Example, read
 from regard.kernels.cpu import isa
 from regard.kernels.cpu.formats import GROUP
 from regard.kernels.cpu.nibbles import HIGHEST, LEVEL_GAP, LOWEST
@@ -61,10 +62,9 @@ def rounded(
 
 
 def _survey(module: nn.Transformer, inputs: dict[str, Inputs], examples: Sequence[Example], threads: int) -> None:
-    sample = next(batches(examples, SURVEYED_TOKENS, lambda example: len(example.tokens)))
     with torch.no_grad(), kernels("float32", threads), surveying(module, inputs):
-        for batch in batches(sample, BATCH_TOKENS, lambda example: len(example.tokens)):
-            hidden_states(module, batch, layout_of(batch))
+        for batch in in_batches(first_tokens(examples, SURVEYED_TOKENS), BATCH_TOKENS):
+            read(module, batch)
 
 
 def _compensated(first: Rounded, weight: Tensor, products: NDArray[np.float32]) -> Rounded:

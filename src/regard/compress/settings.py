@@ -5,8 +5,11 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from regard.errors import RegardError
+from regard.ops.rounded import Rounding
 from regard.spec.part import Count, Index, Number, Part, Positive
 
+StackName = Literal["encoder", "decoder"]
+Teaching = Literal["probabilities", "translations"]
 Share = Annotated[Number, Field(ge=0, lt=1)]
 
 
@@ -16,13 +19,13 @@ class Settings(Part):
     layers: Index
     vocabulary: Count | None
     shortlist: Count | None
-    stack: Literal["encoder", "decoder"] | None
+    stack: StackName | None
     names_heads: bool
     has_student: bool
-    distil: Literal["probabilities", "translations"]
+    distil: Teaching
     epochs: Annotated[Number, Field(ge=0, le=10_000)]
     rate: Annotated[Positive, Field(le=1)] | None
-    precision: Literal["int8", "int4"] | None
+    precision: Rounding | None
     seed: Index
 
     @property

@@ -32,7 +32,7 @@ def trimmed(
     """The model with `size` tokens, of which it writes `shortlist`, and the new id of each token that is kept."""
     if parts.tokenizer is None:
         raise RegardError("This model has no tokenizer, so there is no telling which tokens it can do without.")
-    if shortlist and not (parts.spec.head and parts.spec.decoder):
+    if shortlist and not parts.spec.writes:
         raise RegardError(f"This {parts.spec.kind} model writes nothing, so it has no use for a shortlist.")
     definition, embedding = json.loads(parts.tokenizer), parts.tensors["embedding.weight"]
     model, order = definition["model"], _likeliest_first(embedding, [*read, *written])

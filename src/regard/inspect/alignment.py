@@ -8,10 +8,11 @@ import torch
 
 from regard.data.words import check_text
 from regard.errors import RegardError
-from regard.inspect.examples import Languages, Reader
+from regard.inspect.examples import Reader
 from regard.inspect.probe import Changes, Probe
 from regard.inspect.report import Report, inspect
 from regard.inspect.tokens import Spelt
+from regard.tasks.languages import Languages
 
 
 class Word(NamedTuple):

@@ -1,6 +1,6 @@
 """One layer's attention over one sequence.
 
-The kernel never holds the weights, so they are worked out from the very queries and keys that it was given.
+Attention's kernel never holds the weights, so they are worked out from the very queries and keys it was given.
 """
 
 from collections.abc import Iterator
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from regard.kernels.cpu.memory import allocate
 from regard.ops import Rule
+from regard.ops.cpu.attention_matrix import attention_matrix
 
 SCORES_AT_ONCE = 1 << 20  # few enough to stay in the processor's cache
 
@@ -22,45 +22,46 @@ class Attended:
     mixed: Tensor  # [queries, heads, head_size]: what each head gave
     rule: Rule
     bias: Tensor | None  # as in `ops.attention`
-
-    @property
-    def scale(self) -> float:
-        return self.rule.scale
-
-    @property
-    def causal(self) -> bool:
-        return self.rule.causal
+    threads: int
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.queries.shape[1], len(self.queries), len(self.keys)
 
-    def score_blocks(self) -> Iterator[tuple[int, Tensor]]:
-        """For runs of queries: the first, and `[heads, run, keys]` before the softmax, less keys that none can see."""
-        heads, query_count, key_count = self.shape
-        queries = (self.queries * self.scale).transpose(0, 1)
-        keys = self.keys.repeat_interleave(heads // self.keys.shape[1], 1).permute(1, 2, 0).contiguous()
-        run = min(query_count, max(16, SCORES_AT_ONCE // (heads * key_count)))
-        future = torch.ones(run, run, dtype=torch.bool).triu(1)
-        for first in range(0, query_count, run):
-            end = min(first + run, query_count)
-            scores = queries[:, first:end] @ keys[:, :, : end if self.causal else None]
-            positions, seen = torch.arange(first, end), keys[:, :, : scores.shape[2]].mT
-            if (offsets := self.rule.offsets(positions, seen, self.bias)) is not None:
-                scores += offsets
-            if self.rule.is_sparse and (mask := self.rule.mask(positions, scores.shape[2])) is not None:
-                scores.masked_fill_(~mask, -torch.inf)
-            elif self.causal:
-                scores[:, :, first:].masked_fill_(future[: end - first, : end - first], -torch.inf)
-            yield first, scores
-
     def weights(self) -> Tensor:
         """`[heads, queries, keys]`."""
-        heads, queries, keys = self.shape
-        weights = torch.from_numpy(allocate(4 * heads * queries * keys)).view(torch.float32).view(self.shape)
-        for first, scores in self.score_blocks():
-            weights[:, first : first + scores.shape[1], : scores.shape[2]] = scores.softmax(-1)
-        return weights
+        whole = attention_matrix(self.queries, self.keys, self.rule, self.bias, 0, self.threads)
+        if whole is None:
+            whole = torch.zeros(self.shape)
+            for rows, weights in self.in_runs():
+                whole[:, rows, : weights.shape[2]] = weights
+        return whole
+
+    def in_runs(self) -> Iterator[tuple[slice, Tensor]]:
+        """Some queries at a time, with their weights. A causal run leaves out the keys that come after it."""
+        for rows, keys in self._runs(len(self.queries)):
+            # One thread, since PyTorch's pool works on each run next, and two pools would spin against each other.
+            weights = attention_matrix(self.queries[rows], keys, self.rule, self.bias, rows.start, 1)
+            yield rows, self._scores(rows, keys).softmax(-1) if weights is None else weights
+
+    def log_totals(self, count: int) -> Tensor:
+        """`[heads, count]`: for the first queries, the logarithm of the sum that the softmax divides by."""
+        return torch.cat([self._scores(*run).logsumexp(-1) for run in self._runs(min(count, len(self.queries)))], 1)
+
+    def _runs(self, count: int) -> Iterator[tuple[slice, Tensor]]:
+        heads, _, keys = self.shape
+        for first in range(0, count, size := max(16, SCORES_AT_ONCE // (heads * keys))):
+            end = min(first + size, count)
+            yield slice(first, end), self.keys[: end if self.rule.causal else None]
+
+    def _scores(self, rows: slice, keys: Tensor) -> Tensor:
+        keys = keys.repeat_interleave(self.shape[0] // keys.shape[1], 1).transpose(0, 1)
+        scores = self.queries[rows].transpose(0, 1) @ keys.mT * self.rule.scale
+        positions = torch.arange(rows.start, rows.stop)
+        if (offsets := self.rule.offsets(positions, keys, self.bias)) is not None:
+            scores += offsets
+        visible = self.rule.mask(positions, keys.shape[1])
+        return scores if visible is None else scores.masked_fill_(~visible, -torch.inf)
 
 
 def rolled(flow: Tensor | None, mean: Tensor) -> Tensor:

@@ -15,8 +15,7 @@ from regard.inspect.tokens import Spelt, Token, from_ids, from_text
 from regard.spec import Options, Patches, Task
 from regard.tasks import windows
 from regard.tasks.generate import Generation, Output, Prompt
-from regard.tasks.languages import Languages as Languages
-from regard.tasks.languages import sides, task_for
+from regard.tasks.languages import Languages, sides, task_for
 from regard.tasks.runtime import Runtime
 
 if TYPE_CHECKING:

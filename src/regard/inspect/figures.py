@@ -33,6 +33,11 @@ def _figure(width: float, height: float) -> "Figure":
     return Figure((width, height), layout="constrained")
 
 
+def _grid(count: int) -> tuple[int, int]:
+    columns = math.ceil(math.sqrt(count))
+    return math.ceil(count / columns), columns
+
+
 def _show(axes: "Axes", weights: Tensor) -> "AxesImage":
     from matplotlib.colors import LinearSegmentedColormap, PowerNorm
 
@@ -53,8 +58,7 @@ def _overlaid(weights: Tensor, image: Image) -> Tensor:
 
 
 def pictures(maps: Mapping[Head, Tensor], image: Image) -> "Figure":
-    columns = math.ceil(math.sqrt(len(maps)))
-    rows = math.ceil(len(maps) / columns)
+    rows, columns = _grid(len(maps))
     figure = _figure(3 * columns, 3.25 * rows)
     for number, (head, weights) in enumerate(maps.items(), 1):
         axes = figure.add_subplot(rows, columns, number, xticks=[], yticks=[])
@@ -64,8 +68,7 @@ def pictures(maps: Mapping[Head, Tensor], image: Image) -> "Figure":
 
 
 def heat_maps(maps: Mapping[Head, Tensor], queries: Sequence[Token], keys: Sequence[Token]) -> "Figure":
-    columns = math.ceil(math.sqrt(len(maps)))
-    rows = math.ceil(len(maps) / columns)
+    rows, columns = _grid(len(maps))
     width, height = (1.6 + 0.16 * min(max(len(side), 10), MOST_LABELS) for side in (keys, queries))
     figure = _figure(columns * width + 0.8, rows * height)
     from matplotlib import font_manager

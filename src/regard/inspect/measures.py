@@ -27,18 +27,18 @@ class HeadSums:
         mixed = attended.mixed.transpose(0, 1).double()
         self._moments += mixed.mT @ mixed
         self._tokens += mixed.shape[1]
-        for first, scores in attended.score_blocks():
-            rows, keys = scores.shape[1:]
-            visible = attended.rule.mask(torch.arange(first, first + rows), keys)
+        for run, weights in attended.in_runs():
+            rows, keys = weights.shape[1:]
+            visible = attended.rule.mask(torch.arange(run.start, run.stop), keys)
             seen = torch.full((rows,), keys) if visible is None else visible.sum(1)
             judged = (seen >= FEWEST_KEYS) if seen.min() < FEWEST_KEYS else slice(None)
-            weights, seen = scores[:, judged].softmax(-1), seen[judged]
+            weights, seen = weights[:, judged], seen[judged]
             self.rows += len(seen)
             self._greatest_entropy += float(seen.log().sum())
             self._entropy -= (weights * weights.clamp(min=1e-30).log()).sum((1, 2))
             self._first += weights[:, :, 0].sum(1)
             # Heads that rest on an end of the text, or spread evenly, are alike in that alone. Compare the rest.
-            middle = slice(1, None if attended.causal else -1)
+            middle = slice(1, None if attended.rule.causal else -1)
             inner, count = weights[:, :, middle], seen - 2 if visible is None else visible[judged, middle].sum(1)
             flat, evenly = inner.flatten(1), inner.sum(2) / count.sqrt()
             self._overlap += flat @ flat.T - evenly @ evenly.T

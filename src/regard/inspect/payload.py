@@ -38,7 +38,7 @@ def explorer(
                 drawn.append({"layer": layer, "heads": 0})
                 continue
             attended = attention[kind, layer]
-            maps, mean, totals = _summary(attended, kept)
+            maps, mean = _summary(attended, kept)
             if is_rolled:
                 flow = rolled(flow, mean)
             extras = [extra for extra in (mean, flow if is_rolled else None) if extra is not None]
@@ -46,7 +46,7 @@ def explorer(
             drawn.append(
                 {"layer": layer, "kept": min(kept, attended.shape[2]), "rollout": is_rolled}
                 | {"maps": _packed(torch.stack(maps).to(torch.uint16))}
-                | _steps(attended, totals, stepped)
+                | _steps(attended, stepped)
             )
             if is_picture:
                 drawn[-1]["firsts"] = _packed(torch.cat([attended.weights()[:, 0], *(extra[:1] for extra in extras)]))
@@ -62,18 +62,16 @@ def picture(image: Image) -> dict[str, Any]:
     return {"address": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}", "across": image.across}
 
 
-def _summary(attended: Attended, kept: int) -> tuple[list[Tensor], Tensor, Tensor]:
-    """Each head's largest weights; the mean of the heads; and the log of each row's sum before it is made 1."""
+def _summary(attended: Attended, kept: int) -> tuple[list[Tensor], Tensor]:
+    """Each head's largest weights, and the mean of the heads."""
     heads, queries, keys = attended.shape
     maps = torch.zeros(heads, queries, min(kept, keys), 2, dtype=torch.int32)
-    mean, totals = torch.zeros(queries, keys), torch.zeros(heads, queries)
-    for first, scores in attended.score_blocks():
-        rows, weights = slice(first, first + scores.shape[1]), scores.softmax(-1)
+    mean = torch.zeros(queries, keys)
+    for rows, weights in attended.in_runs():
         largest = _largest(weights, kept)
         maps[:, rows, : largest.shape[2]] = largest
-        mean[rows, : scores.shape[2]] = weights.mean(0)
-        totals[:, rows] = scores.amax(-1) - weights.amax(-1).log()
-    return list(maps), mean, totals
+        mean[rows, : weights.shape[2]] = weights.mean(0)
+    return list(maps), mean
 
 
 def _largest(weights: Tensor, kept: int) -> Tensor:
@@ -82,7 +80,7 @@ def _largest(weights: Tensor, kept: int) -> Tensor:
     return torch.stack((keys.int(), (values.nan_to_num(0) * ONE).round().int()), -1)
 
 
-def _steps(attended: Attended, totals: Tensor, stepped: int) -> dict[str, Any]:
+def _steps(attended: Attended, stepped: int) -> dict[str, Any]:
     (_, heads, size), bias = attended.queries.shape, attended.bias
     if bias is not None and (spare := bias.shape[1] // 2 - min(stepped, attended.shape[2])) > 0:
         bias = bias[:, spare:-spare]
@@ -95,7 +93,7 @@ def _steps(attended: Attended, totals: Tensor, stepped: int) -> dict[str, Any]:
         "stepped": stepped,
         "queries": _packed(attended.queries[:stepped]),
         "keys": _packed(attended.keys[:stepped]),
-        "totals": _packed(totals[:, :stepped].T),
+        "totals": _packed(attended.log_totals(stepped).T),
         "bias": None if bias is None else _packed(bias),
     }
 

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from regard import nn, ops
 from regard.engine.engine import Engine
-from regard.engine.passes import packed
+from regard.engine.passes import hidden_states, inputs_of
 from regard.errors import RegardError
 from regard.inspect.attended import Attended
 from regard.inspect.findings import Head
 from regard.inspect.sites import HeadName, Place, Sites, attention_layers, check_index, no_matrix
-from regard.ops import Layout, Prediction, Segments
+from regard.ops import Prediction, Segments
 from regard.ops.cpu import CpuBackend
-from regard.ops.dispatch import Backend, using
+from regard.ops.dispatch import Backend, plain, using
 from regard.ops.tape import Tape
 from regard.tasks.runtime import Runtime
 
@@ -67,8 +67,8 @@ class Changes:
 class Trace:
     """What one pass over some examples showed."""
 
-    layout: Layout
     hidden: Tensor = field(init=False)
+    segments: Segments = field(init=False)
     attention: dict[Place, list[Attended]] = field(default_factory=dict)  # for each example
     outputs: dict[str, Tensor] = field(default_factory=dict)  # by module path, in the order that they came
     steps: list[Any] = field(default_factory=list)  # each op's result, if the pass is to be resumed
@@ -77,9 +77,9 @@ class Trace:
 class _Watcher:
     """A backend that hands each op to the real one, so that watching changes no bit of the output."""
 
-    def __init__(self, inner: Backend, trace: Trace, changes: Changes, resumable: bool, known: Sequence[Any]) -> None:
-        self._inner, self._trace, self._changes = inner, trace, changes
-        self._resumable, self._known = resumable, iter(known)
+    def __init__(self, inner: Backend, threads: int, changes: Changes, resumable: bool, known: Sequence[Any]) -> None:
+        self._inner, self._threads, self._changes = inner, threads, changes
+        self._resumable, self._known, self.trace = resumable, iter(known), Trace()
         self.place: Place | None = None
 
     def run(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -89,7 +89,7 @@ class _Watcher:
         if name == "attention" and self.place:
             result = self._attention(result, *arguments, **keywords)
         if self._resumable:
-            self._trace.steps.append(result)
+            self.trace.steps.append(result)
         return result
 
     def _attention(
@@ -105,7 +105,7 @@ class _Watcher:
     ) -> Tensor:
         assert self.place
         if mixed is NotImplemented:
-            mixed = _PLAIN_ATTENTION(queries, keys, values, segments, rule, bias, dropout)
+            mixed = plain(ops.attention)(queries, keys, values, segments, rule, bias, dropout)
         off = [head.head for head in self._changes.off if head[:2] == self.place]
         patches = [p for p in self._changes.patches if isinstance(p.site, Head) and p.site[:2] == self.place]
         turns = [(at, head.head) for at, head in enumerate(self._changes.in_turn) if head and head[:2] == self.place]
@@ -117,8 +117,8 @@ class _Watcher:
             for patch in patches:
                 assert isinstance(patch.site, Head)
                 patch.write_into(mixed[:, patch.site.head])
-        self._trace.attention[self.place] = [
-            Attended(queries[q : q + rows], keys[k : k + count], mixed[q : q + rows], rule, bias)
+        self.trace.attention[self.place] = [
+            Attended(queries[q : q + rows], keys[k : k + count], mixed[q : q + rows], rule, bias, self._threads)
             for q, rows, k, count in segments.table.tolist()
         ]
         result: Tensor = mixed
@@ -134,7 +134,7 @@ class _Watcher:
             if patch.site == path:
                 output, self._known = output.clone(), iter(())
                 patch.write_into(output)
-        self._trace.outputs[path] = output
+        self.trace.outputs[path] = output
         return output
 
 
@@ -143,17 +143,22 @@ def is_signal(runtime: Runtime, item: object) -> bool:
     return not runtime.reads_text or (runtime.spec.partner is not None and not isinstance(item, str | Sequence))
 
 
-def layout_of(examples: Sequence[Example]) -> Layout:
-    sources = [len(example.source) for example in examples if example.source]
-    return Layout.of([len(example.tokens) for example in examples], sources or None)
+def read(module: nn.Transformer, examples: Sequence[Example]) -> tuple[Tensor, Segments]:
+    """The last stack's hidden states, and where each example lies among them."""
+    sources = [example.source for example in examples if example.source]
+    inputs = list(map(torch.from_numpy, inputs_of([example.tokens for example in examples], sources or None)))
+    return hidden_states(module, *inputs), Segments(inputs[3])
 
 
-def hidden_states(module: nn.Transformer, examples: Sequence[Example], layout: Layout) -> Tensor:
-    source, sources = None, [example.source for example in examples if example.source]
-    if module.encoder and sources:
-        source = module.encoder(_joined(sources), Layout.of(list(map(len, sources))))
-    hidden: Tensor = module.last_stack(_joined([example.tokens for example in examples]), layout, source)
-    return hidden
+def judged(module: nn.Transformer, pooling: str, examples: Sequence[Example], hidden: Tensor, own: Segments) -> Tensor:
+    """What a model is judged by: the states that predict the expected tokens, or else its logits or its vectors."""
+    if module.spec.writes:
+        firsts = (first + each.first_scored for first, each in zip(own.table[:, 0].tolist(), examples, strict=True))
+        rows = [first + at for first, each in zip(firsts, examples, strict=True) for at in range(len(each.expected))]
+        return ops.lookup(hidden, torch.tensor(rows, dtype=torch.int64))
+    top = module.classifier or module.projection
+    outputs: Tensor = top(hidden, own) if top else nn.pooled(hidden, own, pooling)
+    return outputs
 
 
 def listed(given: Any) -> list[Any]:
@@ -206,12 +211,13 @@ class Probe:
         resume: Trace | None = None,
     ) -> Trace:
         """One pass. `resume` is a resumable trace of the same examples, which serves up to the first change."""
-        changes, trace = changes or Changes(), Trace(layout_of(examples))
+        changes, threads = changes or Changes(), self.runtime.engine.weights.threads
         paths = {*keep, *(patch.site for patch in changes.patches if isinstance(patch.site, str))}
         with self.kernels() as backend:
-            watcher = _Watcher(backend, trace, changes, resumable, resume.steps if resume else ())
+            watcher = _Watcher(backend, threads, changes, resumable, resume.steps if resume else ())
+            trace = watcher.trace
             with self._hooked(watcher, paths), using(watcher):
-                trace.hidden = hidden_states(self.module, examples, trace.layout)
+                trace.hidden, trace.segments = read(self.module, examples)
         for site in (*changes.off, *(patch.site for patch in changes.patches)):
             if isinstance(site, Head) and (site.kind, site.layer) not in trace.attention:
                 raise no_matrix((site.kind, site.layer))
@@ -233,11 +239,11 @@ class Probe:
     def predict(self, hidden: Tensor, expected: Sequence[int], count: int = 1) -> Prediction:
         assert self.module.head
         with self.kernels():
-            return self.module.head.predict(hidden, count, _joined([expected]))
+            return self.module.head.predict(hidden, count, torch.tensor(expected, dtype=torch.int64))
 
     def predictor(self, hidden: Tensor, expected: Sequence[int], count: int) -> Callable[[], Prediction]:
         """`predict`, for later. It has the weights as they are now, since packed ones never change."""
-        head, targets = self.module.head, _joined([expected])
+        head, targets = self.module.head, torch.tensor(expected, dtype=torch.int64)
         assert head
         with self.kernels():
             x, weight, bias = head.transform(hidden), head.weight, None if head.bias is None else head.bias.clone()
@@ -248,16 +254,6 @@ class Probe:
                 return ops.predict(x, weight, bias, head.scale, count, targets)
 
         return predict
-
-    def classify(self, trace: Trace) -> Tensor:
-        """The log-probability of each label."""
-        assert self.module.classifier
-        with self.kernels():
-            logits: Tensor = self.module.classifier(trace.hidden, trace.layout.own)
-        return logits.log_softmax(-1)
-
-
-_PLAIN_ATTENTION = ops.attention.__wrapped__  # type: ignore[attr-defined]
 
 
 def _silenced(head: int, heads: int, _module: object, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -270,7 +266,3 @@ def _in_this_thread(hook: Callable[..., Any], first: object) -> Callable[..., An
     """A module that has been lent out may be run by other threads, which hold no turn."""
     owner, bound = threading.get_ident(), functools.partial(hook, first)
     return lambda *arguments: bound(*arguments) if threading.get_ident() == owner else None
-
-
-def _joined(sequences: Sequence[Sequence[int]]) -> Tensor:
-    return torch.from_numpy(packed(sequences)[0])

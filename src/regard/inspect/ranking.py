@@ -8,12 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from regard import ops
 from regard.data.batches import batches
 from regard.engine.search import NOT_NUMBERS
 from regard.errors import RegardError
 from regard.inspect.findings import Head
-from regard.inspect.probe import Changes, Example, Probe, Trace
+from regard.inspect.probe import Changes, Example, Probe, Trace, judged
 
 TOKENS_AT_ONCE = 512
 
@@ -68,23 +67,12 @@ class Ranker:
         return max(1, min(room, max(self._probe.sites.heads.values())))
 
     def _outcome(self, trace: Trace, examples: Sequence[Example]) -> Tensor:
+        probe = self._probe
+        with probe.kernels():
+            rows = judged(probe.module, probe.runtime.usage.pooling.mode, examples, trace.hidden, trace.segments)
         if self._writes:
-            firsts = trace.layout.own.table[:, 0].tolist()
-            rows = [
-                at + e.first_scored + k for at, e in zip(firsts, examples, strict=True) for k in range(len(e.expected))
-            ]
-            expected = [token for example in examples for token in example.expected]
-            return self._probe.predict(trace.hidden[rows], expected).target_logprobs
-        if self._probe.module.classifier:
-            return self._probe.classify(trace)
-        if self._probe.module.projection:
-            with self._probe.kernels():
-                vectors: Tensor = self._probe.module.projection(trace.hidden, trace.layout.own)
-            return vectors
-        mode, (first, count) = self._probe.runtime.usage.pooling.mode, trace.layout.own.table.T[:2]
-        if mode in ("mean", "max"):
-            return ops.pool(trace.hidden, trace.layout.own, mode == "max")
-        return trace.hidden[first + (count - 1) * (mode == "last")]
+            return probe.predict(rows, [token for example in examples for token in example.expected]).target_logprobs
+        return rows.log_softmax(-1) if probe.module.classifier else rows
 
     def _harm(self, before: Tensor, after: Tensor) -> Tensor:
         if self._writes:

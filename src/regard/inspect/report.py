@@ -258,8 +258,10 @@ def _choices(probe: Probe, subject: Subject, best: Prediction) -> tuple[list[Cho
 
 
 def _labels(probe: Probe, trace: Trace) -> dict[str, float]:
-    classifier = probe.module.spec.classifier
-    if classifier is None or classifier.reads == "tokens":
+    kind, classifier = probe.module.spec.classifier, probe.module.classifier
+    if kind is None or classifier is None or kind.reads == "tokens":
         return {}
-    labels = zip(classifier.labels, probe.classify(trace)[0].exp().tolist(), strict=True)
+    with probe.kernels():
+        logits = classifier(trace.hidden, trace.segments)[0]
+    labels = zip(kind.labels, logits.softmax(-1).tolist(), strict=True)
     return dict(sorted(labels, key=lambda label: -label[1])[:ALTERNATIVES])
