@@ -16,7 +16,7 @@ from regard.inspect.measures import HeadSums, StateSums, output_columns, roles
 from regard.inspect.page import Page, render
 from regard.inspect.probe import Changes, Example, Probe, Trace
 from regard.inspect.ranking import Effect, Ranker, example_batches
-from regard.inspect.sites import Place
+from regard.inspect.sites import Place, attention_layers
 
 FEWEST_ROWS = 6  # from which a head's pattern is judged
 
@@ -54,7 +54,6 @@ class Examination:
     def __init__(self, probe: Probe, changes: Changes, rank: bool) -> None:
         self._probe, self._changes, self._ranker = probe, changes, Ranker(probe, changes) if rank else None
         self._heads: dict[Place, HeadSums] = {}
-        self._inputs: dict[Place, int] = {}
         self._states = defaultdict[str, StateSums](StateSums)
         self._broken: str | None = None
         self.tokens = 0
@@ -72,9 +71,8 @@ class Examination:
         for path, output in states.items():
             self._states[path].add(output)
         for place, sequences in trace.attention.items():
-            heads, size = sequences[0].mixed.shape[1:]
             if place not in self._heads:
-                self._heads[place], self._inputs[place] = HeadSums(heads, size), heads * size
+                self._heads[place] = HeadSums(*sequences[0].mixed.shape[1:])
             for attended in sequences:
                 self._heads[place].add(attended)
         if self._ranker and not self._broken:
@@ -112,7 +110,8 @@ class Examination:
         return Diagnosis(gravest_first(findings), measures, ranking, effect, facts)
 
     def _outputs(self) -> dict[Place, Tensor]:
-        columns = ((place, output_columns(self._probe, place, inputs)) for place, inputs in self._inputs.items())
+        layers = dict(attention_layers(self._probe.module))
+        columns = ((place, output_columns(self._probe, layers[place])) for place in self._heads)
         return {place: self._heads[place].output(found) for place, found in columns if found is not None}
 
     def _unjudged(self, short: int) -> Iterable[Finding]:
@@ -154,7 +153,7 @@ def diagnose(
     probe: Probe, examples: Iterable[Example], changes: Changes, rank: bool = False, name: str = ""
 ) -> Diagnosis:
     examination = Examination(probe, changes, rank)
-    for batch in example_batches(probe, examples):
+    for batch in example_batches(examples):
         examination.add(batch, probe.run(batch, changes, examination.watched))
     if not examination.tokens:
         raise RegardError("There is no text to diagnose. Give at least one line that is not blank.")

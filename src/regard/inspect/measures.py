@@ -8,7 +8,7 @@ from torch import Tensor
 from regard import nn, ops
 from regard.inspect.attended import Attended
 from regard.inspect.probe import Example, Probe
-from regard.inspect.sites import Place, attention_layers
+from regard.inspect.sites import Place
 
 FEWEST_KEYS = 4  # with fewer to choose from, any head looks uniform or parked
 RUN, RUNS = 40, 2  # of the random tokens that reveal a head's role
@@ -65,13 +65,13 @@ class HeadSums:
         return ((self._moments * (columns @ columns.mT)).sum((1, 2)).clamp(min=0) / self._tokens).sqrt()
 
 
-def output_columns(probe: Probe, place: Place, inputs: int) -> Tensor | None:
+def output_columns(probe: Probe, layer: torch.nn.Module) -> Tensor | None:
     """A layer's output projection as it is deployed, read by sending each unit vector through it."""
-    out = getattr(dict(attention_layers(probe.module))[place], "out", None)
+    out = getattr(layer, "out", None)
     if not isinstance(out, nn.Linear):
         return None
     with probe.kernels():
-        return ops.linear(torch.eye(inputs), out.weight)
+        return ops.linear(torch.eye(out.weight.shape[1]), out.weight)
 
 
 @dataclass

@@ -26,8 +26,8 @@ def _length(example: Example) -> int:
     return len(example.tokens) + len(example.source or ())
 
 
-def example_batches(probe: Probe, examples: Iterable[Example]) -> Iterable[list[Example]]:
-    return batches(examples, probe.runtime.engine.step_tokens // 2, _length)
+def example_batches(examples: Iterable[Example]) -> Iterable[list[Example]]:
+    return batches(examples, TOKENS_AT_ONCE, _length)
 
 
 class Ranker:
@@ -91,6 +91,6 @@ class Ranker:
 
 def rank_heads(probe: Probe, examples: Iterable[Example]) -> list[Effect]:
     ranker = Ranker(probe, Changes())
-    for batch in example_batches(probe, examples):
+    for batch in example_batches(examples):
         ranker.add(batch)
     return ranker.ranking()
