@@ -1,5 +1,6 @@
 """Beam search, scored and stopped as transformers does it."""
 
+import bisect
 import functools
 import heapq
 import math
@@ -99,8 +100,7 @@ class BeamSearch(Search):
     def finish(self, extension: Extension, reason: Literal["stop", "length"]) -> None:
         cost, row, token, logprob = extension
         score = -cost / self.written**self.decoding.length_penalty
-        self.finished.append((score, (token, logprob, self.beams[row]), reason))
-        self.finished.sort(key=lambda entry: -entry[0])
+        bisect.insort(self.finished, (score, (token, logprob, self.beams[row]), reason), key=lambda entry: -entry[0])
         del self.finished[self.decoding.beams :]
 
     def settled(self) -> bool:

@@ -37,14 +37,24 @@ def clear(ranking: Ranking, count: int) -> None:
 
 
 @inline
+def _beats(ranking: Ranking, place: int, token: int, value: float) -> bool:
+    return (value, -token) > (ranking.values[place], -ranking.tokens[place])
+
+
+@inline
 def offer(ranking: Ranking, count: int, token: int, value: float) -> None:
-    place = count
-    while place and (value, -token) > (ranking.values[place - 1], -ranking.tokens[place - 1]):
-        if place < count:
-            ranking.tokens[place], ranking.values[place] = ranking.tokens[place - 1], ranking.values[place - 1]
-        place -= 1
-    if place < count:
-        ranking.tokens[place], ranking.values[place] = token, value
+    """A wide beam's list is long, so the place is found by bisection, and each array then moves as one block."""
+    low, place = 0, count - 1
+    if not _beats(ranking, place, token, value):
+        return
+    while low < place:
+        middle = (low + place) >> 1
+        low, place = (low, middle) if _beats(ranking, middle, token, value) else (middle + 1, place)
+    for moved in range(count - 1, place, -1):
+        ranking.tokens[moved] = ranking.tokens[moved - 1]
+    for moved in range(count - 1, place, -1):
+        ranking.values[moved] = ranking.values[moved - 1]
+    ranking.tokens[place], ranking.values[place] = token, value
 
 
 @inline
