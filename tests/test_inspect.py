@@ -223,9 +223,9 @@ def test_a_planted_fault_is_the_only_alarm(saved, name, plant, where, precision)
 
 
 def test_gpt2s_published_heads_are_found():
-    report = regard.load("openai-community/gpt2").inspect(
-        "The ferry leaves at six, unless the fog has not lifted by then."
-    )
+    model = regard.load("openai-community/gpt2")
+    report = model.inspect("The ferry leaves at six, unless the fog has not lifted by then.")
+    assert not alarms(model.inspect("你好，世界 <script>x</script> hello hello <script>x"))  # here 0.5 is like 0.1
     found = {finding.name: [str(head) for head in finding.heads] for finding in report.findings}
     assert found["previous-token"][0] == "4.11" and "3.0" in found["duplicate-token"]
     assert {"5.5", "6.9"} <= set(found["induction"]) and "5.1" in found["parked"] and not alarms(report)

@@ -218,7 +218,8 @@ class _Job:
             examples = examples[: math.ceil(settings.epochs * len(examples))]
         surveyed = answers.first_tokens(examples, pruning.SURVEYED_TOKENS) if settings.prunes else []
         asked = examples if settings.trains and not copies_text else surveyed
-        self._note(f"The original is reading {sum(len(example.tokens) for example in asked):,} tokens.")
+        if asked:
+            self._note(f"The original is reading {sum(len(example.tokens) for example in asked):,} tokens.")
         lessons = list(answers.from_teacher(teacher.model("int8", threads), asked))
         for _ in range(settings.layers):
             parts, path = pruning.without_a_layer(parts, self._stacks, lessons, threads)

@@ -1,8 +1,9 @@
 """Diagnoses a model on one text or a stream of them."""
 
+import copy
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from regard.errors import RegardError
 from regard.inspect import rules
+from regard.inspect.attended import Attended
 from regard.inspect.findings import Finding, Head, gravest_first
-from regard.inspect.measures import HeadSums, StateSums, output_columns, roles
+from regard.inspect.measures import HeadSums, StateSums, on_repeats, output_columns, roles
 from regard.inspect.page import Page, render
 from regard.inspect.probe import Changes, Example, Probe, Trace
 from regard.inspect.ranking import Effect, Ranker, example_batches
@@ -84,7 +86,8 @@ class Examination:
 
     def diagnosis(self, facts: dict[str, str]) -> Diagnosis:
         judged = {place: sums for place, sums in self._heads.items() if sums.rows >= FEWEST_ROWS}
-        role_scores = roles(self._probe) if self._heads else {}
+        repeats = on_repeats(self._probe) if self._heads else {}
+        role_scores = {place: roles(sequences) for place, sequences in repeats.items() if place[0] != "cross"}
         measures = {
             "entropy": _by_head({place: sums.entropy for place, sums in judged.items()}),
             "first": _by_head({place: sums.first for place, sums in judged.items()}),
@@ -96,11 +99,7 @@ class Examination:
         }
         for head in self._changes.off:  # silent by request
             measures["output"].pop(head, None)
-        alike = (
-            (Head(*place, first), Head(*place, second), float(sums.likeness[first, second]))
-            for place, sums in judged.items()
-            for first, second in (sums.likeness.triu(1) >= rules.REDUNDANT).nonzero().tolist()
-        )
+        alike = (pair for place, sums in judged.items() for pair in _alike(place, sums, repeats.get(place, ())))
         findings = [*rules.head_findings(measures), *rules.redundant(alike), *rules.state_findings(self._states)]
         if self._broken:
             findings.append(rules.non_finite(self._broken))
@@ -123,6 +122,17 @@ class Examination:
         ]
         if others and not self._broken:
             yield Finding("no-matrix", "note", f"Mixing tokens with no attention matrix: {', '.join(others)}.")
+
+
+def _alike(place: Place, sums: HeadSums, repeats: Iterable[Attended]) -> Iterator[tuple[Head, Head, float]]:
+    """A short text may give two heads no occasion to differ, so they must stay alike with the random tokens added."""
+    if pairs := (sums.likeness.triu(1) >= rules.REDUNDANT).nonzero().tolist():
+        sums = copy.deepcopy(sums)
+        for attended in repeats:
+            sums.add(attended)
+        for first, second in pairs:
+            if (likeness := float(sums.likeness[first, second])) >= rules.REDUNDANT:
+                yield Head(*place, first), Head(*place, second), likeness
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -95,11 +95,8 @@ class StateSums:
             self.peak, self.channel = float(peak), int(channel)
 
 
-def roles(probe: Probe) -> dict[Place, dict[str, Tensor]]:
-    """How much each head attends to the previous token, to the same token earlier, and to the one after that.
-
-    They are measured on runs of random tokens that repeat once (Olsson et al., 2022), where meaning cannot mislead.
-    """
+def on_repeats(probe: Probe) -> dict[Place, list[Attended]]:
+    """Attention on runs of random tokens that repeat once (Olsson et al., 2022), where meaning cannot mislead."""
     runtime, generator = probe.runtime, torch.Generator().manual_seed(0)
     tokenizer, spec = runtime.optional_tokenizer, probe.module.spec
     if any(stack.inputs for stack in (spec.encoder, spec.decoder) if stack):
@@ -113,12 +110,12 @@ def roles(probe: Probe) -> dict[Place, dict[str, Tensor]]:
         return {}
     start = (tokenizer.frame[0] if tokenizer else [])[:1] or [runtime.usage.start_token or 0]
     runs = [start + 2 * tokens[run * length : (run + 1) * length] for run in range(RUNS)]
-    trace = probe.run([Example(run, run if spec.kind == "encoder-decoder" else None) for run in runs])
-    distances, found = {"previous": 1, "duplicate": length, "induction": length - 1}, {}
-    for place, examples in trace.attention.items():
-        if place[0] != "cross":
-            weights = torch.stack([attended.weights() for attended in examples]).mean(0)
-            found[place] = {
-                role: weights.diagonal(-distance, 1, 2)[:, 1 - length :].mean(1) for role, distance in distances.items()
-            }
-    return found
+    return probe.run([Example(run, run if spec.kind == "encoder-decoder" else None) for run in runs]).attention
+
+
+def roles(repeats: list[Attended]) -> dict[str, Tensor]:
+    """How much each head attends to the previous token, to the same token earlier, and to the one after that."""
+    weights = torch.stack([attended.weights() for attended in repeats]).mean(0)
+    length = weights.shape[1] // 2
+    distances = {"previous": 1, "duplicate": length, "induction": length - 1}
+    return {role: weights.diagonal(-distance, 1, 2)[:, 1 - length :].mean(1) for role, distance in distances.items()}

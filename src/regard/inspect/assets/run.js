@@ -50,7 +50,7 @@ function chart(title, curves, marks, { log = false, bounds = [] }) {
       return [
         svg("polyline", { points: points.map(([step, value]) => `${x(step).toFixed(1)},${y(value).toFixed(1)}`).join(" "), fill: "none",
           stroke: colour, "stroke-width": bold ? 2.2 : 1.4, "stroke-linejoin": "round" }),
-        points.length <= 25 && curves.length <= 2 && points.map(([step, value]) => svg("circle", { cx: x(step), cy: y(value), r: 2.6, fill: colour })),
+        points.length <= (curves.length <= 2 ? 25 : 1) && points.map(([step, value]) => svg("circle", { cx: x(step), cy: y(value), r: 2.6, fill: colour })),
         keyRows > 0 && [box(left, top - 1.5, 12, 3, colour, { rx: 1.5 }), caption(left + 17, top, name, "start")]];
     }),
     dot, box(LEFT, TOP, width, height, "transparent", { "fill-opacity": 0, onpointerout: () => dot.setAttribute("r", 0), ...tipped(nearest) }));
