@@ -66,4 +66,4 @@ def show(facts: Mapping[str, Any], indent: int = 0) -> None:
             print(label)
             show(value, indent + 2)
         else:
-            print(f"{label:<28}{value:{',' if isinstance(value, int) else '.5g' if isinstance(value, float) else ''}}")
+            print(f"{label:<27} {value:{',' if isinstance(value, int) else '.5g' if isinstance(value, float) else ''}}")
