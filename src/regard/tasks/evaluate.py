@@ -57,8 +57,10 @@ def changes(evaluation: Evaluation, baseline: Evaluation) -> list[Change]:
     return [Change(number, old, new) for number, (old, new) in enumerate(pairs, 1) if old != new]
 
 
-def timed(work: Callable[[Sequence[Item]], list[Any]], items: Sequence[Item]) -> tuple[list[Any], float]:
-    work(items[:1])  # so that compiling and packing are not counted
+def timed(
+    work: Callable[[Sequence[Item]], list[Any]], items: Sequence[Item], trial: Sequence[Item] = ()
+) -> tuple[list[Any], float]:
+    work(trial or items[:1])  # so that compiling and packing are not counted
     start = time.perf_counter()
     return work(items), time.perf_counter() - start
 
@@ -106,7 +108,11 @@ def evaluate_perplexity(
     windows = [tokens for tokens in batches(next(runtime.tokenise([text])), window) if len(tokens) > 1]
     if not windows:
         raise RegardError("Perplexity needs a text, and a window, of two tokens or more.")
-    sums, seconds = timed(lambda items: list(map(math.fsum, track(score(runtime, items, None), len(items)))), windows)
+
+    def work(items: Sequence[list[int]]) -> list[float]:
+        return list(map(math.fsum, track(score(runtime, items, None), len(items))))
+
+    sums, seconds = timed(work, windows, [windows[0][:2]])
     count = sum(len(tokens) - 1 for tokens in windows)
     return Evaluation(
         {"perplexity": math.exp(-math.fsum(sums) / count)}, count, "tokens", seconds, {"window": str(window)}
