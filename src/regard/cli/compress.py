@@ -46,7 +46,7 @@ def compress(
     json: arguments.Json = False,
 ) -> None:
     """Prune, distil or round a model, and compare its size, speed and quality before and after."""
-    import_model()
+    import_model(threads)
     from regard.compress import pipeline
 
     texts: Any = data and (images_in(data) if data.is_dir() else read_lines(arguments.input_path(data), encoding))
