@@ -1,11 +1,11 @@
-"""Time every feature through Python, the command line and HTTP, to find what the layers above the engine cost.
+"""Time every feature through Python, the command line and HTTP, and beside its peers.
 
-    python -m benchmarks.features DATA [--features translate embed ...] [--ways python command http]
+    python -m benchmarks.features DATA [--features translate embed ...] [--ways python peers http command]
 
-Each runs once on a tiny input, a usual one and one ten times as large, in int8 on one thread. The figures are the CPU
-seconds of the process that does the work: for Python and HTTP with the model warm, and for a command from start to end,
-with its peak memory. The inputs are those that data.py names, Multi30k's test captions, and the English side of
-`tatoeba-cmn-eng/cmn.txt.gz` (tatoeba.org, through manythings.org/anki). It needs Linux.
+Each runs on a tiny input and on one ten times the usual size, in int8 on one thread. Python and the peers also take the
+usual size, which shows how the time grows. The figures are the CPU seconds of the process that does the work: with the
+model warm, but for a command from start to end. The inputs are those that data.py names, Multi30k's test captions, and
+the English side of `tatoeba-cmn-eng/cmn.txt.gz` (tatoeba.org, through manythings.org/anki). It needs Linux.
 """
 
 import argparse
@@ -20,7 +20,7 @@ import tempfile
 import time
 import wave
 from base64 import b64encode
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,17 +28,20 @@ from typing import Any
 import torch
 
 import regard
-from benchmarks import data
+from benchmarks import data, feature_peers
+from benchmarks.checkpoints import locate
+from benchmarks.feature_peers import REPLY_TOKENS, SENTENCE, STORY, WINDOW, cpu_seconds, typical
+from benchmarks.rows import BERT, BERT_CLASSIFIER, MINILM, VIT, WHISPER
+from benchmarks.rows import SMOLLM2 as CHAT
+from benchmarks.rows import T5_SMALL as T5
 from benchmarks.serving_client import Client
 from regard.compress import compress
 from regard.data.files import read_lines
 from regard.tasks.evaluate import evaluate_perplexity, evaluate_translation
 
-T5, CHAT = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
-MINILM, RANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-NER, MASKED = "dslim/bert-base-NER", "distilbert/distilbert-base-uncased"
-VIT, WHISPER = "google/vit-base-patch16-224", "openai/whisper-tiny"
-WAYS = "python", "command", "http"
+NER = "dslim/bert-base-NER"
+WAYS = "python", "peers", "http", "command"
+COLUMNS = "Feature", "Sizes", "Python", "Fastest peer", "Ratio", "HTTP", "Command", "Its peak MB", "A peer's script"
 SETTINGS = "--precision int8 --threads 1"
 # A child's `ru_maxrss` would start from this process's.
 _WITH_PEAK = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read())); import regard.__main__"
@@ -53,7 +56,7 @@ class Feature:
     usual: int
     make: Callable[[int], Any]
     python: Callable[[regard.Model, Any, Path], object]
-    command: str
+    command: str | None
     http: Callable[[Any], tuple[str, dict[str, Any]]] | None = None
 
 
@@ -62,6 +65,8 @@ def features(folder: Path) -> dict[str, Feature]:
     talk = list(dict.fromkeys(rows))[:8000:-1]  # the longest come last
     captions = list(read_lines(folder / "multi30k/test_2016_flickr.en.gz"))
     news = " ".join(json.loads(line)["text"] for line in read_lines(folder / "wikinews/articles.jsonl")).split()
+
+    classifier = str(locate(BERT_CLASSIFIER))
 
     def lines(count: int) -> list[str]:
         return talk[::7][:count]
@@ -104,22 +109,31 @@ def features(folder: Path) -> dict[str, Feature]:
     def turn(text: str) -> list[dict[str, str]]:
         return [{"role": "user", "content": text}]
 
+    def attention(model: regard.Model, text: str, _: Path) -> object:
+        report = model.inspect(text, diagnose=False)
+        return [report.attention("self", layer) for layer in report.layers("self")]
+
     return {
-        "translate": translating("lines", 100, lambda count: "\n".join(lines(count)), "text"),
-        "translate-line": translating("words", 1000, words, "text"),
+        "translate": translating("lines", 50, lambda count: "\n".join(lines(count)), "text"),
+        "translate-line": translating("words", 300, words, "text"),
         "translate-markdown": translating("items", 30, markdown, "markdown"),
-        "translate-subtitles": translating("cues", 100, subtitles, "srt"),
+        "translate-subtitles": translating("cues", 30, subtitles, "srt"),
+        "beams": Feature(
+            *(T5, "beams", 25, int),
+            lambda model, beams, _: model.translate(SENTENCE, target="de", beams=beams),
+            None,
+        ),
         "generate": Feature(
-            *(CHAT, "tokens", 64, int),
-            lambda model, count, _: list(model.stream(captions[count], **writing(count))),
+            *(CHAT, "tokens", 40, int),
+            lambda model, count, _: list(model.stream(STORY, **writing(count))),
             f"generate {CHAT} Dogs --min-tokens {{input}} --max-tokens {{input}} {SETTINGS}",
-            lambda count: ("completions", {"prompt": captions[count], "stream": True, **writing(count)}),
+            lambda count: ("completions", {"prompt": STORY, "stream": True, **writing(count)}),
         ),
         "chat": Feature(
             *(CHAT, "words", 150, lambda count: " ".join(news[count : 2 * count])),
-            lambda model, text, _: model.chat(turn(text), max_tokens=8),
-            f"chat {CHAT} --max-tokens 8 {SETTINGS}",
-            lambda text: ("chat/completions", {"messages": turn(text), "max_tokens": 8}),
+            lambda model, text, _: model.chat(turn(text), **writing(REPLY_TOKENS)),
+            f"chat {CHAT} --max-tokens {REPLY_TOKENS} {SETTINGS}",
+            lambda text: ("chat/completions", {"messages": turn(text), "max_tokens": REPLY_TOKENS}),
         ),
         "summarize": Feature(
             *(T5, "words", 400, words),
@@ -139,9 +153,9 @@ def features(folder: Path) -> dict[str, Feature]:
             lambda texts: ("embeddings", {"input": texts}),
         ),
         "classify": Feature(
-            *(RANKER, "lines", 200, lines),
+            *(classifier, "lines", 30, lines),
             lambda model, texts, _: model.classify(texts),
-            f"classify {RANKER} {{file}} {SETTINGS}",
+            f"classify {classifier} {{file}} {SETTINGS}",
             lambda texts: ("classify", {"input": texts}),
         ),
         "classify-images": Feature(
@@ -152,25 +166,26 @@ def features(folder: Path) -> dict[str, Feature]:
         ),
         "tag": Feature(NER, "words", 300, words, lambda model, text, _: model.tag(text), f"tag {NER} {SETTINGS}"),
         "fill-mask": Feature(
-            *(MASKED, "lines", 30, lambda count: [f"[MASK] {text}" for text in lines(count)]),
+            *(BERT, "lines", 30, lambda count: [f"[MASK] {text}" for text in lines(count)]),
             lambda model, texts, _: model.fill_mask(texts),
-            f"fill-mask {MASKED} {SETTINGS}",
+            f"fill-mask {BERT} {SETTINGS}",
         ),
         "transcribe": Feature(
             *(WHISPER, "seconds", 20, speech),
-            lambda model, path, _: model.transcribe(path),
-            f"transcribe {WHISPER} {{input}} {SETTINGS}",
+            lambda model, path, _: model.transcribe(path, "en"),
+            f"transcribe {WHISPER} {{input}} --language en {SETTINGS}",
         ),
         "perplexity": Feature(
             *(CHAT, "words", 200, lambda count: words(count + 1)),
-            lambda model, text, _: evaluate_perplexity(model.runtime, text),
-            f"evaluate perplexity {CHAT} --data {{file}} {SETTINGS}",
+            lambda model, text, _: evaluate_perplexity(model.runtime, text, WINDOW),
+            f"evaluate perplexity {CHAT} --data {{file}} --window {WINDOW} {SETTINGS}",
         ),
         "bleu": Feature(
             *(T5, "lines", 50, lambda count: captions[:count]),
             lambda model, texts, _: evaluate_translation(model.runtime, texts, texts, "en", "de", {"beams": 1}),
             f"evaluate translation {T5} --source {{file}} --target {{file}} --to de --beams 1 {SETTINGS}",
         ),
+        "attention": Feature(*(CHAT, "words", 30, words), attention, None),
         "inspect": Feature(
             *(CHAT, "words", 30, words),
             lambda model, text, _: model.inspect(text).html(),
@@ -183,7 +198,7 @@ def features(folder: Path) -> dict[str, Feature]:
             f"inspect {MINILM} --data {{file}} {SETTINGS}",
         ),
         "rank-heads": Feature(
-            *(T5, "words", 6, words),
+            *(T5, "words", 4, words),
             lambda model, text, _: model.rank_heads(text, languages=("en", "de")),
             f"inspect {T5} --to de --rank {SETTINGS}",
         ),
@@ -213,57 +228,75 @@ def _saved(given: Any) -> Path:
 
 @functools.lru_cache(1)
 def _loaded(name: str) -> regard.Model:
-    return regard.load(name, "int8", threads=1)
+    return regard.load(name, "int8", threads=1, prefix_cache=False)
 
 
-@contextlib.contextmanager
-def _python(feature: Feature) -> Iterator[Callable[[Any], str]]:
-    def run(given: Any) -> str:
-        file, start = _saved(given), time.process_time()
-        feature.python(_loaded(feature.model), given, file)
-        return f"{time.process_time() - start:.3f}"
+def _python(feature: Feature, inputs: list[Any]) -> list[float]:
+    def reading(given: Any) -> float:
+        model, file = _loaded(feature.model), _saved(given)
+        return cpu_seconds(lambda given: feature.python(model, given, file), given)
 
-    run(feature.make(2))
-    yield run
+    reading(feature.make(2))
+    return [typical(functools.partial(reading, given)) for given in inputs]
 
 
-@contextlib.contextmanager
-def _command(feature: Feature) -> Iterator[Callable[[Any], str]]:
-    def run(given: Any) -> str:
-        file = _saved(given)
-        words = [word.format(file=file, out=file.with_name("out"), input=given) for word in feature.command.split()]
-        with file.open() as text, tempfile.TemporaryFile() as said:
-            process = subprocess.Popen([sys.executable, "-c", _WITH_PEAK, *words], stdin=text, stdout=said, stderr=said)
-            _, process.returncode, usage = os.wait4(process.pid, 0)
-            said.seek(0)
-            printed = said.read().decode()
-        if process.returncode:
-            raise RuntimeError(f"{words} failed: {printed[:2000]}")
-        peak = int(printed.rpartition("VmHWM:")[2].split()[0]) * 1024 / 1e6
-        return f"{usage.ru_utime + usage.ru_stime:.2f} ({peak:.0f} MB)"
-
-    yield run
+def _command(command: str, given: Any) -> tuple[float, float]:
+    """Its seconds, and its peak in MB."""
+    file = _saved(given)
+    words = [word.format(file=file, out=file.with_name("out"), input=given) for word in command.split()]
+    with file.open() as text, tempfile.TemporaryFile() as said:
+        process = subprocess.Popen([sys.executable, "-c", _WITH_PEAK, *words], stdin=text, stdout=said, stderr=said)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        said.seek(0)
+        printed = said.read().decode()
+    if process.returncode:
+        raise RuntimeError(f"{words} failed: {printed[:2000]}")
+    return usage.ru_utime + usage.ru_stime, int(printed.rpartition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
-@contextlib.contextmanager
-def _http(feature: Feature) -> Iterator[Callable[[Any], str]]:
+def _http(feature: Feature, inputs: list[Any]) -> list[float]:
+    """One reading of each, since the server would find a second in its prefix cache."""
     command = [sys.executable, "-m", "regard", "serve", feature.model, "--port", "0", "--json", *SETTINGS.split()]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         clock = ~server.pid << 3 | 2  # how Linux names another process's CPU clock
 
-        def run(given: Any) -> str:
+        def reading(given: Any) -> float:
             assert feature.http
             (route, body), start = feature.http(given), time.clock_gettime(clock)
             list(client.stream(route, body)) if body.get("stream") else client.ask(route, body)
-            return f"{time.clock_gettime(clock) - start:.3f}"
+            return time.clock_gettime(clock) - start
 
         try:
             assert server.stdout
             client = Client(int(json.loads(server.stdout.readline())["url"].rpartition(":")[2]))
-            run(feature.make(2))
-            yield run
+            reading(feature.make(2))
+            return list(map(reading, inputs))
         finally:
             server.terminate()
+
+
+def _listed(numbers: Iterable[float]) -> str:
+    return " / ".join(f"{number:.2g}" if number < 10 else f"{number:.0f}" for number in numbers)
+
+
+def _row(name: str, feature: Feature, folder: Path, ways: Collection[str]) -> dict[str, str]:
+    sizes = [1, feature.usual, 10 * feature.usual] if feature.usual else [1]
+    inputs = list(map(feature.make, sizes))
+    cells = {"Feature": f"`{name}`", "Sizes": f"{' / '.join(f'{size:,}' for size in sizes)} {feature.unit}"}
+    ours = _python(feature, inputs) if "python" in ways else []
+    cells["Python"] = _listed(ours)
+    if "peers" in ways and (peers := feature_peers.measure(name, folder, inputs)):
+        fastest = [min(peers, key=lambda peer: peers[peer].warm[size]) for size in range(len(sizes))]
+        theirs = [peers[peer].warm[size] for size, peer in enumerate(fastest)]
+        cells["Fastest peer"] = f"{', '.join(dict.fromkeys(fastest))} {_listed(theirs)}"
+        cells["Ratio"] = _listed(their / our for their, our in zip(theirs, ours, strict=False))
+        cells["A peer's script"] = _listed([min(peer.start for peer in peers.values())])
+    if "http" in ways and feature.http:
+        cells["HTTP"] = _listed(_http(feature, inputs[::2]))
+    if "command" in ways and feature.command:
+        seconds, peaks = zip(*(_command(feature.command, given) for given in inputs[::2]), strict=True)
+        cells["Command"], cells["Its peak MB"] = _listed(seconds), f"{max(peaks):,.0f}"
+    return cells
 
 
 def main() -> None:
@@ -272,20 +305,13 @@ def main() -> None:
     parser.add_argument("--features", nargs="+")
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     options = parser.parse_args()
-    known = features(options.data.absolute())
+    known = features(folder := options.data.absolute())
     torch.set_num_threads(1)
-    print("| Feature | Sizes | " + " | ".join(options.ways) + " |", "| --- " * (2 + len(options.ways)) + "|", sep="\n")
+    print(f"| {' | '.join(COLUMNS)} |", "| --- " * len(COLUMNS) + "|", sep="\n")
     for name in options.features or known:
-        feature, cells = known[name], []
-        sizes = [1, feature.usual, 10 * feature.usual] if feature.usual else [1]
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-            for way in options.ways:
-                if way == "http" and not feature.http:
-                    cells.append("")
-                    continue
-                with {"python": _python, "command": _command, "http": _http}[way](feature) as run:
-                    cells.append(" / ".join(run(feature.make(size)) for size in sizes))
-        print(f"| {name} | {' / '.join(map(str, sizes))} {feature.unit} | {' | '.join(cells)} |", flush=True)
+            cells = _row(name, known[name], folder, options.ways)
+        print(f"| {' | '.join(cells.get(column, '') for column in COLUMNS)} |", flush=True)
 
 
 if __name__ == "__main__":

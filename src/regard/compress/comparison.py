@@ -1,10 +1,8 @@
 """Size, speed and quality, before and after."""
 
 import math
-import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
@@ -12,12 +10,11 @@ from regard.compress.answers import Lesson, from_teacher
 from regard.compress.material import Material
 from regard.inspect.examples import Reader
 from regard.model import Model
-from regard.tasks.evaluate import translation_scores
+from regard.tasks.evaluate import timed, translation_scores
 
 DECODED_TOKENS = 64
 
 Figures = dict[str, float | str]
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -68,15 +65,14 @@ class Judge:
 
     def _of_translator(self, model: Model, held: Material) -> Figures:
         reader = Reader(model.runtime, held.languages)
-        outputs, seconds = _timed(lambda count: list(reader.written(held.texts[:count])), len(held.texts))
+        outputs, seconds = timed(lambda texts: list(reader.written(texts)), held.texts)
         texts = [output.text if model.tokenizer else " ".join(map(str, output.tokens)) for output in outputs]
         self._references = self._references if len(self._references) == len(texts) else texts
         scores, _ = translation_scores(texts, self._references, held.languages and held.languages[1])
         return {"texts a second": len(texts) / seconds, self._bleu: scores["BLEU"]}
 
     def _of_reader(self, model: Model, held: Material) -> Figures:
-        examples = held.examples(model)
-        answers, seconds = _timed(lambda count: list(from_teacher(model, examples[:count])), len(examples))
+        answers, seconds = timed(lambda some: list(from_teacher(model, some)), held.examples(model))
         self._answers = self._answers or answers
         # Where each token has an answer, a text that is now spelt in more tokens cannot be compared.
         pairs = [
@@ -94,14 +90,8 @@ def _likeness(ours: Lesson, theirs: Lesson) -> torch.Tensor:
 
 
 def _of_decoder(model: Model) -> Figures:
-    def write(count: int) -> int:
-        return len(model.generate([0], min_tokens=count, max_tokens=count, temperature=0.0, beams=1).tokens)
+    def write(places: Sequence[int]) -> list[int]:
+        return model.generate([0], min_tokens=len(places), max_tokens=len(places), temperature=0.0, beams=1).tokens
 
-    written, seconds = _timed(write, min(DECODED_TOKENS, model.spec.last_stack.context))
-    return {"new tokens a second": written / seconds}
-
-
-def _timed(work: Callable[[int], Result], count: int) -> tuple[Result, float]:
-    work(min(2, count))  # so that compiling and packing are not counted
-    start = time.perf_counter()
-    return work(count), time.perf_counter() - start
+    written, seconds = timed(write, range(min(DECODED_TOKENS, model.spec.last_stack.context)))
+    return {"new tokens a second": len(written) / seconds}
