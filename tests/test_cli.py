@@ -1,4 +1,5 @@
 import gc
+import gzip
 import io
 import json
 import math
@@ -46,6 +47,11 @@ def test_translate_keeps_lines_and_blanks(run):
     assert out == "Guten Morgen.\n\n  \nVielen Dank.\n"
 
 
+def test_an_output_named_gz_is_gzipped(run, tmp_path):
+    run("translate", T5, "--to", "de", "-o", tmp_path / "out.txt.GZ", stdin="Good morning.\n")
+    assert gzip.decompress((tmp_path / "out.txt.GZ").read_bytes()) == b"Guten Morgen.\n"
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -57,6 +63,7 @@ def test_translate_keeps_lines_and_blanks(run):
         (["translate", T5, "--precision", "int3"], "int3"),
         (["generate", "./nowhere", "hello"], "no folder"),
         (["embed", T5], "-o FILE.npy"),
+        (["embed", T5, "-o", "x.npy.gz"], "Leave out the .gz"),
         (["chat", T5], "has no `chat`"),
         (["serve", f"a={T5}", "a=./other"], "Two models are named 'a'"),
     ],

@@ -11,7 +11,7 @@ from regard.cli import arguments
 from regard.cli.inputs import Refusals, lines_or_images
 from regard.cli.loading import import_model, load
 from regard.cli.terminal import as_json, track
-from regard.data.files import replacing
+from regard.data.files import is_gzip_name, replacing
 from regard.errors import RegardError
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ def embed(
     """Turn each line, or each image, into a vector."""
     if output is None and not json:
         raise RegardError("Say where the vectors go: -o FILE.npy, or --json for standard output.")
+    if output and is_gzip_name(output):
+        raise RegardError(f"The vectors go in a plain .npy file, and {output} would be gzipped. Leave out the .gz.")
     if output and output.is_file() and any(file.is_file() and file.samefile(output) for file in files or ()):
         raise RegardError(f"{output} is given both as an input and as --output. Name another file for the vectors.")
     import_model()

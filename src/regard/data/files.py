@@ -12,7 +12,7 @@ import uuid
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, BinaryIO
+from typing import IO, Any, BinaryIO, cast
 
 from regard.errors import RegardError
 
@@ -137,7 +137,21 @@ def read_ended_lines(path: Path | None, encoding: str | None = None, with_bom: b
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only if the block ends well."""
+    """A file that takes the place of `path` only if the block ends well. It is gzipped if its name says so."""
+    with _replacing(path) as file:
+        if not is_gzip_name(path):
+            yield file
+            return
+        with gzip.GzipFile(path.name, "wb", 6, file, mtime=0) as zipped:
+            yield cast(BinaryIO, zipped)
+
+
+def is_gzip_name(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
     target = path.resolve()
     draft = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.part")
     try:

@@ -96,8 +96,7 @@ async def classify(exchange: Exchange, body: bodies.Classify) -> Json:
 
 
 async def translate(exchange: Exchange, body: bodies.Translate) -> Json:
-    # Without `logprobs`, a greedy confidence is an estimate whose last digits depend on the rest of the batch.
-    options: Options = {"beams": body.beams, "max_tokens": body.max_tokens, "logprobs": True}
+    options: Options = {"beams": body.beams, "max_tokens": body.max_tokens}
 
     def answer() -> Json:
         translator = Translator(exchange.served.runtime, body.source, body.target, options, body.glossary)
