@@ -53,13 +53,22 @@ class ProductCall(NamedTuple):
 
 
 @inline
-def _height(call: ProductCall, threads: int) -> int:
+def _blocks(call: ProductCall, threads: int) -> tuple[int, int]:
+    """How many blocks there are, and the number of lines that each is a multiple of."""
     if call.across:
-        return BLOCK_ACROSS if call.lines >= 4 * BLOCK_ACROSS * threads else PANEL
+        is_even = call.lines >= 4 * BLOCK_ACROSS * threads or call.lines % (BLOCK_ACROSS * threads) == 0
+        unit = BLOCK_ACROSS if is_even else PANEL
+        return ceil_div(call.lines, unit), unit
     blocks = ceil_div(call.lines, BLOCK_ALONG)
-    if call.lines >= 4 * TILE_ROWS * threads:
-        blocks = ceil_div(blocks, threads) * threads
-    return ceil_div(call.lines, blocks * TILE_ROWS) * TILE_ROWS
+    return ceil_div(blocks, threads) * threads if call.lines >= 4 * TILE_ROWS * threads else blocks, TILE_ROWS
+
+
+@inline
+def _lines_of(call: ProductCall, block: int, blocks: int, unit: int) -> tuple[int, int]:
+    """A block's first line, and how many it has. They are as even as can be, or one thread would wait for another."""
+    units = ceil_div(call.lines, unit)
+    first = units * block // blocks * unit
+    return first, max(0, min(call.lines, units * (block + 1) // blocks * unit) - first)
 
 
 @inline
@@ -140,15 +149,15 @@ def _multiply(
 @Kernel
 def product(call: ProductCall, worker: Ints) -> None:
     """While one panel is multiplied, what the next will read and write is fetched, and some of the next stretch."""
-    room, right, height = scratch(worker), call.right, _height(call, worker[TEAM_SIZE])
-    blocks, panels, wishes = ceil_div(call.lines, height), ceil_div(right.lines, PANEL), as_ints(at(room, WISHES))
+    room, right, (blocks, unit) = scratch(worker), call.right, _blocks(call, worker[TEAM_SIZE])
+    panels, wishes = ceil_div(right.lines, PANEL), as_ints(at(room, WISHES))
     groups, deepest = min(panels, ceil_div(worker[TEAM_SIZE], blocks)), stretch_of(right, call.number_format)
     is_small, size = right.lines * right.depth <= CACHED_NUMBERS, right.steps * PANEL
     other = call.residual if address_of(call.residual.data) else call.gate
     store(room, ZEROS, splat(0.0, PANEL))
     for task in claim(worker, blocks * groups):
-        first, group = task // groups * height, task % groups
-        count, low, high = min(height, call.lines - first), panels * group // groups, panels * (group + 1) // groups
+        (first, count), group = _lines_of(call, task // groups, blocks, unit), task % groups
+        low, high = panels * group // groups, panels * (group + 1) // groups
         sums = at(call.line_sums, first) if address_of(call.line_sums) and not group else as_floats(0)
         for index in range(0, count if address_of(sums) and not call.accumulates else 0, PANEL):
             store_before(sums, index, count, splat(0.0, PANEL))
@@ -160,7 +169,7 @@ def product(call: ProductCall, worker: Ints) -> None:
             )
             following = first, count, start + deepest
             if start + deepest >= right.depth:
-                following = first + count, max(0, min(height, call.lines - first - count)), 0
+                following = first + count, _lines_of(call, task // groups + 1, blocks, unit)[1], 0
             for panel in range(low, high):
                 (top, lines, at_depth), upcoming = (
                     ((first, count, start), panel + 1) if panel + 1 < high else (following, low)
