@@ -60,14 +60,12 @@ def attend(queries, dtype, size=64, varied=True, paged=True):
 
 
 multiply(1, torch.bfloat16)
-multiply(2, torch.bfloat16)
 linear.finish(floats(99, 4096), floats(4096), "gelu", floats(99, 2048), True, 1.0)
 rowwise.norm(floats(2, 576), floats(576), floats(576), 1e-5, True)
 rowwise.rotate(floats(2, 12, 64), floats(2, 64), False)
 rowwise.remember(floats(64, 2, 3, 64, dtype=torch.bfloat16), integers(2), floats(2, 3, 64), floats(2, 3, 64))
 rowwise.trace(integers(2, 4), integers(2), integers(64), integers(64))
 attend(1, torch.bfloat16)
-attend(1, torch.bfloat16, varied=False)
 ranking.best(floats(2, 49152), 5)
 
 if "--all" in sys.argv:

@@ -209,7 +209,6 @@ def test_every_kernel_compiles_for_an_h100(tmp_path):
     result = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert set(result.stdout.split()) == {
-        "_one_row",
         "_linear",
         "_finish",
         "_norm",
@@ -217,6 +216,5 @@ def test_every_kernel_compiles_for_an_h100(tmp_path):
         "_remember",
         "_trace",
         "_attention",
-        "_merge",
         "_best",
     }

@@ -6,11 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from regard.kernels.cuda.overlap import can_overlap, take_turn
-
 FAR = 1 << 29  # as a reach or a block, none. Two of it still fit 32 bits
 _ENOUGH_PROGRAMS = 2048
-_FEW_PROGRAMS, _MOST_SHARES = 256, 16
 
 
 class Sight(NamedTuple):
@@ -34,7 +31,6 @@ def _attention(
     key_slots,
     bias,
     out,
-    log_totals,
     query_stride,
     key_stride,
     value_stride,
@@ -55,19 +51,13 @@ def _attention(
     CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    SHARES: tl.constexpr,
 ):
-    """A row is one query of one head. Positions count from the segment's first key.
-
-    So many `SHARES` of the keys each give a result of their own, with the logarithm of their softmax's sum.
-    """
-    take_turn()
-    share = tl.program_id(2) % SHARES
+    """A row is one query of one head. Positions count from the segment's first key."""
     entry, kv_head = table + 4 * tl.program_id(0), tl.program_id(1)
     first_query, query_count = tl.load(entry), tl.load(entry + 1).to(tl.int32)
     first_key, key_count = tl.load(entry + 2), tl.load(entry + 3).to(tl.int32)
     channel = tl.arange(0, CHANNELS)[None, :]
-    first_row = tl.program_id(2) // SHARES * ROWS
+    first_row = tl.program_id(2) * ROWS
     while first_row < query_count * GROUP:
         row = first_row + tl.arange(0, ROWS)[:, None]
         query, head = row // GROUP, kv_head * GROUP + row % GROUP
@@ -90,7 +80,7 @@ def _attention(
         peak = tl.full((ROWS,), -1e30, tl.float32)  # finite, so that a row which sees nothing gives zeros
         total = tl.zeros((ROWS,), tl.float32)
         mixed = tl.zeros((ROWS, CHANNELS), tl.float32)
-        first = start + share * KEYS
+        first = start
         if GLOBAL_TOKENS > 0:
             first = start * 0
         while first < end:
@@ -126,31 +116,13 @@ def _attention(
             weights, fading = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
             total, peak = total * fading + tl.sum(weights, 1), higher
             mixed = tl.dot(weights.to(v.dtype), v, mixed * fading[:, None], input_precision="ieee")
-            first += KEYS * SHARES
+            first += KEYS
             if GLOBAL_TOKENS > 0:
                 first = tl.where(first < GLOBAL_TOKENS, first, tl.maximum(first, start))
 
-        place = ((first_query + query) * tl.num_programs(1) * GROUP + head) * SHARES + share
-        tl.store(out + place * SIZE + channel, mixed / tl.where(total == 0, 1.0, total)[:, None], filled)
-        if SHARES > 1:
-            tl.store(log_totals + place, (peak + tl.log(total))[:, None], query < query_count)
-        first_row += tl.num_programs(2) // SHARES * ROWS
-
-
-@triton.jit
-def _merge(parts, log_totals, out, SIZE: tl.constexpr, CHANNELS: tl.constexpr, SHARES: tl.constexpr):
-    take_turn()
-    row, channel = tl.program_id(0).to(tl.int64), tl.arange(0, CHANNELS)
-    place = row * SHARES + tl.arange(0, SHARES)
-    logs = tl.load(log_totals + place)
-    mixed = tl.load(parts + place[:, None] * SIZE + channel[None, :], channel[None, :] < SIZE, 0.0)
-    weights = tl.exp(logs - tl.maximum(tl.max(logs, 0), -1e30))
-    total = tl.sum(weights, 0)
-    tl.store(
-        out + row * SIZE + channel,
-        tl.sum(mixed * weights[:, None], 0) / tl.where(total == 0, 1.0, total),
-        channel < SIZE,
-    )
+        place = ((first_query + query) * tl.num_programs(1) * GROUP + head) * SIZE + channel
+        tl.store(out + place, mixed / tl.where(total == 0, 1.0, total)[:, None], filled)
+        first_row += tl.num_programs(2) * ROWS
 
 
 def attention(
@@ -173,19 +145,10 @@ def attention(
     depth = min(most_tiles, max(triton.cdiv(usual_rows, rows), _ENOUGH_PROGRAMS // (len(table) * kv_heads)), 1 << 15)
     farthest, block = min(sight.reach * sight.dilation, FAR), min(sight.block, FAR)
     sparse = min(farthest, block) < FAR or sight.dilation > 1
-    # A few queries would leave most of the card idle, so their keys are shared out.
-    spare = 1 if sight.global_tokens else _FEW_PROGRAMS // (len(table) * kv_heads * depth)
-    shares = min(_MOST_SHARES, 1 << max(spare.bit_length() - 1, 0))
-    parts = out if shares == 1 else out.new_empty(count, heads, shares, size)
-    log_totals = None if shares == 1 else out.new_empty(count, heads, shares)
-    _attention[len(table), kv_heads, depth * shares](
-        *(queries, keys, values, table, key_slots, bias, parts, log_totals),
-        *(queries.stride(0), keys.stride(0), values.stride(0)),
+    _attention[len(table), kv_heads, depth](
+        *(queries, keys, values, table, key_slots, bias, out, queries.stride(0), keys.stride(0), values.stride(0)),
         *((0, 0, 0) if bias is None else (*bias.stride(), bias.shape[1] // 2)),
         *(float(sight.scale), sight.causal, sparse, farthest, sight.dilation, block, sight.global_tokens),
-        *(sight.euclidean, narrow, group, size, channels, rows, 64 if narrow and channels <= 128 else 32, shares),
-        launch_pdl=can_overlap(),
+        *(sight.euclidean, narrow, group, size, channels, rows, 64 if narrow and channels <= 128 else 32),
     )
-    if shares > 1:
-        _merge[(count * heads,)](parts, log_totals, out, size, channels, shares, num_warps=1, launch_pdl=can_overlap())
     return out

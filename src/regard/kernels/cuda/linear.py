@@ -1,4 +1,4 @@
-"""A product of one row or a few, with all that follows it, and the same ending for a product that cuBLAS made."""
+"""A product of few rows with all that follows it, and the same ending for a product that cuBLAS made."""
 
 import torch
 import triton
@@ -6,11 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from regard.kernels.cuda.functions import activated
-from regard.kernels.cuda.overlap import admit_next, can_overlap, take_turn, wait
 
 MOST_ROWS = 64  # up to which reading the weights is all the work
 _ENDED_AT_ONCE = 1024
-_HELD_AT_ONCE = 1 << 14  # weights, in one program's registers
 
 
 @triton.jit
@@ -26,49 +24,6 @@ def _end(y, value, bias, residual, out, row, column, inside, outputs, residual_s
     if residual is not None:
         y += tl.load(residual + row * residual_stride + column, inside, 0.0)
     tl.store(out + row * outputs + column, y, inside)
-
-
-@triton.jit
-def _one_row(
-    x,
-    weight,
-    bias,
-    residual,
-    out,
-    outputs,
-    scale,
-    INPUTS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
-    RECTIFIED: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-):
-    """Memory is never idle: the weights are on their way while earlier kernels are still making x."""
-    admit_next()
-    column = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
-    y = tl.zeros((COLUMNS,), tl.float32)
-    value = tl.zeros((COLUMNS,), tl.float32)
-    for first in tl.static_range(0, INPUTS, DEPTH):
-        depth = first + tl.arange(0, DEPTH)[None, :]
-        lines, real = weight + column[:, None] * INPUTS + depth, (column[:, None] < outputs) & (depth < INPUTS)
-        right = tl.load(lines, real, 0.0, eviction_policy="evict_first")
-        if GATED:
-            gated = tl.load(
-                weight + (outputs + column[:, None]) * INPUTS + depth, real, 0.0, eviction_policy="evict_first"
-            )
-        if first == 0:
-            wait()
-        left = tl.load(x + depth + 0 * column[:, None], depth < INPUTS, 0.0)
-        if RECTIFIED:
-            left = activated(left, "relu")
-        y += tl.sum(left * right.to(tl.float32), 1)
-        if GATED:
-            value += tl.sum(left * gated.to(tl.float32), 1)
-    if GATED:
-        _end(y * scale, value * scale, bias, residual, out, 0, column, column < outputs, outputs, 0, ACTIVATION)
-    else:
-        _end(y * scale, None, bias, residual, out, 0, column, column < outputs, outputs, 0, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -91,9 +46,8 @@ def _linear(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    take_turn()
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+    row = tl.arange(0, ROWS).to(tl.int64)[:, None]
+    column = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
     y = tl.zeros((ROWS, COLUMNS), tl.float32)
     value = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(0, INPUTS, DEPTH):
@@ -129,7 +83,6 @@ def _finish(
     GATED: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    take_turn()
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = column < outputs
@@ -158,36 +111,12 @@ def linear(
             return y
         return finish(y, bias, activation, residual, gated, scale)
     out, tile_rows = x.new_empty(rows, outputs), max(16, triton.next_power_of_2(rows))
-    if rows == 1:
-        depth = min(triton.next_power_of_2(inputs), _HELD_AT_ONCE // 2)
-        columns = max(1, min(4, _HELD_AT_ONCE // depth) // (1 + gated))
-        _one_row[(triton.cdiv(outputs, columns),)](
-            *(
-                x,
-                weight,
-                bias,
-                residual,
-                out,
-                outputs,
-                float(scale),
-                inputs,
-                activation,
-                gated,
-                rectified,
-                columns,
-                depth,
-            ),
-            num_warps=4 if depth <= 2048 else 8,
-            launch_pdl=can_overlap(),
-        )
-        return out
     columns = 16 if outputs <= 4096 else 32  # narrow, so that every multiprocessor has some to read
     depth = (128 if tile_rows <= 32 else 64) * 2 // weight.element_size()
-    _linear[triton.cdiv(rows, tile_rows), triton.cdiv(outputs, columns)](
+    _linear[(triton.cdiv(outputs, columns),)](
         *(x, weight, bias, residual, out, rows, outputs, x.stride(0), _stride(residual), float(scale)),
         *(inputs, activation, gated, rectified, tile_rows, columns, depth),
         num_stages=4,
-        launch_pdl=can_overlap(),
     )
     return out
 
@@ -198,18 +127,7 @@ def finish(
     outputs = x.shape[1] // (1 + gated)
     out = x.new_empty(len(x), outputs)
     _finish[len(x), triton.cdiv(outputs, _ENDED_AT_ONCE)](
-        x,
-        bias,
-        residual,
-        out,
-        outputs,
-        x.stride(0),
-        _stride(residual),
-        float(scale),
-        activation,
-        gated,
-        _ENDED_AT_ONCE,
-        launch_pdl=can_overlap(),
+        x, bias, residual, out, outputs, x.stride(0), _stride(residual), float(scale), activation, gated, _ENDED_AT_ONCE
     )
     return out
 

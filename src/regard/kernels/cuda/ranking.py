@@ -5,8 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from regard.kernels.cuda.overlap import can_overlap, take_turn
-
 _SPAN = 4096
 
 
@@ -15,7 +13,6 @@ def _best(
     values, tokens, sums, best_values, best_tokens, best_sums, stride, count, WANTED: tl.constexpr, LANES: tl.constexpr
 ):
     """Of one span of logits; or, given their `tokens` and `sums`, of what all of a row's spans gave."""
-    take_turn()
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     first = tl.program_id(1) * LANES
     result = row * tl.num_programs(1) + tl.program_id(1)
@@ -46,9 +43,7 @@ def best(logits: Tensor, wanted: int) -> tuple[Tensor, Tensor, Tensor]:
         rows, spans = len(values), triton.cdiv(values.shape[1], lanes)
         kept = values.new_empty(rows, spans * wanted)
         found = kept, torch.empty_like(kept, dtype=torch.int64), values.new_empty(rows, spans)
-        _best[rows, spans](
-            values, tokens, sums, *found, values.stride(0), values.shape[1], wanted, lanes, launch_pdl=can_overlap()
-        )
+        _best[rows, spans](values, tokens, sums, *found, values.stride(0), values.shape[1], wanted, lanes)
         return found
 
     values, tokens, sums = of_spans(logits, None, None, min(_SPAN, triton.next_power_of_2(logits.shape[1])))

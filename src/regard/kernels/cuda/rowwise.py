@@ -4,23 +4,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from regard.kernels.cuda.overlap import can_overlap, take_turn
-
 _COPIED_AT_ONCE = 1024
 _GUESSED_LINKS = 128
 
 
 @triton.jit
 def _norm(x, gain, bias, out, x_stride, eps, WIDTH: tl.constexpr, CENTRED: tl.constexpr, LANES: tl.constexpr):
-    take_turn()
     row = tl.program_id(0).to(tl.int64)
     inside = tl.arange(0, LANES) < WIDTH
     column = tl.program_id(1) * WIDTH + tl.arange(0, LANES)
-    y, gains = tl.load(x + row * x_stride + column, inside, 0.0), tl.load(gain + column, inside, 0.0)
-    shifts = 0.0 if bias is None else tl.load(bias + column, inside, 0.0)
+    y = tl.load(x + row * x_stride + column, inside, 0.0)
     if CENTRED:
         y = tl.where(inside, y - tl.sum(y, 0) / WIDTH, 0.0)
-    y = y / tl.sqrt(tl.sum(y * y, 0) / WIDTH + eps) * gains + shifts
+    y = y / tl.sqrt(tl.sum(y * y, 0) / WIDTH + eps) * tl.load(gain + column, inside, 0.0)
+    if bias is not None:
+        y += tl.load(bias + column, inside, 0.0)
     tl.store(out + row * tl.num_programs(1) * WIDTH + column, y, inside)
 
 
@@ -28,16 +26,7 @@ def norm(x: Tensor, gain: Tensor, bias: Tensor | None, eps: float, centred: bool
     """The gain has the shape of a row, which may be several heads."""
     out, width = x.new_empty(x.shape), x.shape[-1]
     _norm[len(x), gain.numel() // width](
-        x,
-        gain,
-        bias,
-        out,
-        x.stride(0),
-        float(eps),
-        width,
-        centred,
-        triton.next_power_of_2(width),
-        launch_pdl=can_overlap(),
+        x, gain, bias, out, x.stride(0), float(eps), width, centred, triton.next_power_of_2(width)
     )
     return out
 
@@ -54,7 +43,6 @@ def _rotate(
     INTERLEAVED: tl.constexpr,
     LANES: tl.constexpr,
 ):
-    take_turn()
     row = tl.program_id(0).to(tl.int64)
     lane = tl.arange(0, LANES)
     inside, pair = lane < HEADS * PAIRS, lane % PAIRS
@@ -72,23 +60,21 @@ def _rotate(
 
 def rotate(x: Tensor, waves: Tensor, interleaved: bool) -> Tensor:
     out, heads, pairs = x.new_empty(x.shape), x.shape[1], x.shape[2] // 2
-    lanes = triton.next_power_of_2(heads * pairs)
     _rotate[(len(x),)](
-        x, waves, out, x.stride(0), waves.stride(0), heads, pairs, interleaved, lanes, launch_pdl=can_overlap()
+        x, waves, out, x.stride(0), waves.stride(0), heads, pairs, interleaved, triton.next_power_of_2(heads * pairs)
     )
     return out
 
 
 @triton.jit
 def _remember(cache, slots, keys, values, key_stride, value_stride, WIDTH: tl.constexpr, LANES: tl.constexpr):
-    take_turn()
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * LANES + tl.arange(0, LANES)
     slot = tl.load(slots + row)
-    key = tl.load(keys + row * key_stride + column, column < WIDTH, 0.0)
-    value = tl.load(values + row * value_stride + column, column < WIDTH, 0.0)
-    place, inside = cache + slot * 2 * WIDTH + column, (column < WIDTH) & (slot >= 0)
-    tl.store(place, key.to(cache.dtype.element_ty), inside)
+    inside = (column < WIDTH) & (slot >= 0)
+    place = cache + slot * 2 * WIDTH + column
+    tl.store(place, tl.load(keys + row * key_stride + column, inside, 0.0).to(cache.dtype.element_ty), inside)
+    value = tl.load(values + row * value_stride + column, inside, 0.0)
     tl.store(place + WIDTH, value.to(cache.dtype.element_ty), inside)
 
 
@@ -96,7 +82,7 @@ def remember(cache: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None
     """A row whose slot is negative is padding, and is not stored."""
     width = cache.stride(1)
     _remember[len(slots), triton.cdiv(width, _COPIED_AT_ONCE)](
-        cache, slots, keys, values, keys.stride(0), values.stride(0), width, _COPIED_AT_ONCE, launch_pdl=can_overlap()
+        cache, slots, keys, values, keys.stride(0), values.stride(0), width, _COPIED_AT_ONCE
     )
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from regard import ops
 from regard.ops.cuda.library import LibraryBackend
@@ -90,11 +89,10 @@ class FusedBackend(LibraryBackend):
         dropout: Dropout | None = None,
     ) -> Tensor:
         arguments, result = (x, weight, bias, activation, residual, gated, scale, rectified), NotImplemented
-        is_settled = isinstance(weight, Parameter)  # so the kernel may read it before earlier ones have ended
-        is_matrix = is_settled and _fits(weight, None, None, dtype=weight.dtype) and weight.is_contiguous()
+        is_matrix = _fits(weight, None, None, dtype=weight.dtype) and weight.is_contiguous()
         is_layer = is_matrix and len(weight) % (1 + gated) == 0 and _fits(bias, len(weight)) and not dropout
         if is_layer and _fits(x, None, weight.shape[1]) and _fits(residual, len(x), len(weight) // (1 + gated)):
-            tile = len(x) > 1 and min(max(len(x) - 1, 15), 64).bit_length()
+            tile = min(max(len(x) - 1, 15), 64).bit_length()
             result = self._kernel("linear", (len(weight), tile), *arguments)
         return super().linear(*arguments, dropout) if result is NotImplemented else result
 
