@@ -1,11 +1,11 @@
 """`python -m recipes.smaller_t5 DATA`: prunes and distils t5-small for English to German, and scores the result.
 
 Given again, it skips the stages that are done.
-It learns from English text alone, none of it from the test set. The folder holds what recipes/data.py says, and:
+It learns from English text alone, none of it from the test sets. The folder holds what recipes/data.py says, and:
 
 - `wikitext-2-raw/wiki.valid.raw.gz`: Merity, Xiong, Bradbury and Socher (2016), "Pointer Sentinel Mixture Models".
 - `wikinews/articles.jsonl`: the Wikinews texts of Zeldes (2017), "The GUM Corpus", each as an object with a `text`.
-- `wmt/newstest2014.{en,de}.gz`, the test set: Bojar et al. (2014), "Findings of the 2014 Workshop on Statistical
+- `wmt/newstest2014.{en,de}.gz`, a test set: Bojar et al. (2014), "Findings of the 2014 Workshop on Statistical
   Machine Translation".
 """
 
@@ -25,6 +25,7 @@ from regard.tasks.evaluate import translation_scores
 
 TEACHER = "google-t5/t5-small"
 LANGUAGES = "en", "de"
+TESTS = "wmt/newstest2014", "multi30k/test_2016_flickr"
 TURN = 256  # lines
 SHORTEST, LONGEST = 20, 320  # characters in a sentence
 
@@ -73,11 +74,9 @@ def distil(data: Path, out: Path) -> None:
     print(compress(teacher, out / "smaller-t5", texts, targets, languages=LANGUAGES, epochs=1, **cuts), flush=True)
 
 
-def score(data: Path, student: Path, precision: str, every: int) -> None:
+def score(test: Path, student: Path, precision: str, every: int) -> None:
     """The two models take turns on runs of lines, so that a busy machine slows both alike."""
-    sources, references = (
-        side[::every] for side in read_parallel(*(data / f"wmt/newstest2014.{code}.gz" for code in LANGUAGES))
-    )
+    sources, references = (side[::every] for side in read_parallel(*(Path(f"{test}.{code}.gz") for code in LANGUAGES)))
     models = {name: regard.load(name, precision, prefix_cache=False) for name in (TEACHER, str(student))}
     lines, seconds = {name: [] for name in models}, dict.fromkeys(models, 0.0)
     for model in models.values():
@@ -92,7 +91,7 @@ def score(data: Path, student: Path, precision: str, every: int) -> None:
             f"{metric} {value:.2f}" for metric, value in translation_scores(lines[name], references, "de")[0].items()
         )
         rate, ratio = len(sources) / seconds[name], seconds[TEACHER] / seconds[name]
-        print(f"{name} in {precision}: {scores}, {rate:.1f} lines/s, {ratio:.2f}x", flush=True)
+        print(f"{test.name}, {name} in {precision}: {scores}, {rate:.1f} lines/s, {ratio:.2f}x", flush=True)
 
 
 def main() -> None:
@@ -100,14 +99,15 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, default=Path("runs"))
     parser.add_argument("--precisions", nargs="*", default=["float32", "int8"], help="To score the models in.")
-    parser.add_argument("--every", type=int, default=1, help="Score on every n-th line of the test set.")
+    parser.add_argument("--every", type=int, default=1, help="Score on every n-th line of the test sets.")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     if not (arguments.out / "smaller-t5").exists():
         distil(arguments.data, arguments.out)
         print(f"That took {time.process_time():.0f} CPU seconds.", flush=True)
     for precision in arguments.precisions:
-        score(arguments.data, arguments.out / "smaller-t5", precision, arguments.every)
+        for test in TESTS:
+            score(arguments.data / test, arguments.out / "smaller-t5", precision, arguments.every)
 
 
 if __name__ == "__main__":
