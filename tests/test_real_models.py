@@ -28,6 +28,8 @@ def test_text_models(name):
                 reference, tokenizer.encode(prompt), num_beams=beams, max_new_tokens=12
             )
             assert (output.tokens, output.text) == (tokens, tokenizer.decode(tokens, skip_special_tokens=True))
+    beam = model.generate(prompts[0], beams=4, max_tokens=12, logprobs=True)  # a preview must not show
+    assert np.abs(np.subtract(beam.logprobs, model.score(beam.tokens, prompts[0]))).mean() < 8e-5
     source = tokenizer.encode(" ".join(prompts)) if translates else None
     tokens = [0, *model.generate(source).tokens] if translates else tokenizer.encode(" ".join(TEXTS))
     expected = tiny.reference_logits(reference, tokens, source).detach().log_softmax(-1)

@@ -37,7 +37,7 @@ def predict(
 
     If `rough`, a kernel may take the softmax's sum from an int8 preview. That shifts all of a row's
     log-probabilities alike, by some thousandths, and leaves the tokens and their order exact.
-    Otherwise a preview has 16 bits, and the shift is some hundred-thousandths.
+    Otherwise any preview has 16 bits, and the shift is typically some hundred-thousandths.
     A kernel may also pass over a run of first tokens whose bias is about `RULED_OUT`.
     """
     logprobs = linear(x, weight, bias, scale=scale).log_softmax(-1)

@@ -48,7 +48,7 @@ class Weights:
     matrices: those are kept as panels only, and looked up there. They and the `delicate` ones stay in int8 when the
     rest are in int4. `saved` reads a parameter that was stored rounded, which is packed just as it is. It gives None
     if the parameter has changed since. Attention rounds its numbers to `head_bytes` each, and the
-    `unrounded` matrices stay in float32.
+    `unrounded` matrices stay in float32. A model `is_peaked` if a few tokens hold most of each prediction.
     """
 
     def __init__(
@@ -62,11 +62,13 @@ class Weights:
         saved: Mapping[Tensor, Callable[[], Rounded | None]] | None = None,
         head_bytes: int = 1,
         unrounded: Collection[Tensor] = (),
+        is_peaked: bool = True,
     ) -> None:
         self.precision, self.isa, self.threads, self.head_bytes = precision, isa, threads, head_bytes
         self.read, self._tied, self._unrounded, self._slabs = read, set(tied), set(unrounded), Slabs()
         self._delicate, self._saved = {*tied, *delicate}, saved if saved and precision in WHOLE_NUMBERS else {}
         self._matrices: dict[tuple[Tensor, bool, bool], Matrix] = {}
+        self._is_peaked = is_peaked
         self._previews: dict[tuple[Tensor, Product], Matrix] = {}
         self._tables: dict[Tensor, packing.Table] = {}
 
@@ -108,7 +110,8 @@ class Weights:
         if self.precision in WHOLE_NUMBERS or self.isa.byte_dot == "portable":
             return None
         is_paired = self.precision == "bfloat16" and self.isa.bfloat_dot  # which is as fast as int16
-        if not rough and (is_paired or not self.isa.short_dot or parameter.numel() > MOST_FINELY_PREVIEWED):
+        pays = self.isa.short_dot and not is_paired and parameter.numel() <= MOST_FINELY_PREVIEWED
+        if not (rough or (pays and self._is_peaked)):  # the tokens that are not redone leave their errors in the sum
             return None
         key = parameter, Product.BYTE if rough else Product.SHORT
         if key not in self._previews:
