@@ -71,7 +71,7 @@ class Model(Tasks):
         vocabulary = [part.weight for part in (module.embedding, module.head) if part]
         care = Sensitivity.of(module, read, self.precision)
         on_gpu = GpuWeights(self._gpu, self.precision, read, *care) if self._gpu else None
-        is_peaked = bool(module.encoder and module.decoder)  # a source leaves little choice
+        is_peaked = module.spec.kind == "encoder-decoder"  # a source leaves little choice
         return Weights(
             self.precision, isa.chosen(), self.threads, read, tied, vocabulary, rounded, *care, is_peaked
         ), on_gpu

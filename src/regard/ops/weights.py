@@ -93,7 +93,8 @@ class Weights:
                 matrix = self._pack_rounded(saved, gated)
             else:
                 values = self._values(parameter)
-                matrix = self._pack(values, self._product(precision, values), gated, rectified)
+                is_exact = precision not in WHOLE_NUMBERS and _is_bfloat(values)
+                matrix = self._pack(values, self._product(precision, is_exact), gated, rectified, centred=not is_exact)
             self._matrices[parameter, gated, rectified] = matrix
         return self._matrices[parameter, gated, rectified]
 
@@ -124,20 +125,26 @@ class Weights:
             return values.contiguous()
         return torch.from_numpy(np.ascontiguousarray(values.numpy(), np.float32))  # torch's copy hangs after a fork
 
-    def _product(self, precision: Precision, values: Tensor) -> Product:
+    def _product(self, precision: Precision, exact_in_bfloat: bool) -> Product:
         if precision in WHOLE_NUMBERS:
             return WHOLE_NUMBERS[precision]
         if precision == "bfloat16":
             return Product.BFLOAT if self.isa.bfloat_dot else Product.WIDENED
         # Many checkpoints were trained in bfloat16. Keeping them so loses nothing and halves the traffic.
-        return Product.WIDENED if _is_bfloat(values) else Product.FLOAT
+        return Product.WIDENED if exact_in_bfloat else Product.FLOAT
 
     def _pack(
-        self, weight: Tensor, product: Product, gated: bool, rectified: bool, typical: Vector | None = None
+        self,
+        weight: Tensor,
+        product: Product,
+        gated: bool,
+        rectified: bool,
+        typical: Vector | None = None,
+        centred: bool = True,
     ) -> Matrix:
         rows, inputs = weight.shape
         matrix = self._empty(product, rows, inputs, gated, rectified)
-        if product.is_whole or not _is_bfloat(weight):  # bfloat16 values would not survive the subtraction
+        if centred:  # bfloat16 values would not survive the subtraction
             matrix.centre[:], spread = self._moments(weight, matrix.padded_inputs)
             if typical is not None:
                 effect = spread[:inputs] * typical

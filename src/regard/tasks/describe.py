@@ -23,10 +23,11 @@ def describe(model: Spec | Checkpoint, precision: Precision = "float32") -> dict
 
     How wide a rounded cache is depends on the weights. Given only a spec, the facts have the wider one too.
     """
-    module = empty_module(model) if isinstance(model, Spec) else model.module
     if isinstance(model, Spec):
+        module = empty_module(model)
         head_bytes, most_bytes = (_head_bytes(module, precision, bias) for bias in (0.0, math.inf))
     else:
+        module = model.module
         head_bytes = most_bytes = Sensitivity.of(module, model.read, precision).head_bytes
     spec = module.spec
     facts: dict[str, Any] = {

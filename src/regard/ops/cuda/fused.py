@@ -89,7 +89,8 @@ class FusedBackend(LibraryBackend):
         dropout: Dropout | None = None,
     ) -> Tensor:
         arguments, result = (x, weight, bias, activation, residual, gated, scale, rectified), NotImplemented
-        is_matrix = _fits(weight, None, None, dtype=weight.dtype) and weight.is_contiguous()
+        dtype = torch.float32 if weight.dtype == torch.float32 else self._dtype  # a sensitive layer is not rounded
+        is_matrix = _fits(weight, None, None, dtype=dtype) and weight.is_contiguous()
         is_layer = is_matrix and len(weight) % (1 + gated) == 0 and _fits(bias, len(weight)) and not dropout
         if is_layer and _fits(x, None, weight.shape[1]) and _fits(residual, len(x), len(weight) // (1 + gated)):
             tile = min(max(len(x) - 1, 15), 64).bit_length()

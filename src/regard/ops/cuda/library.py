@@ -117,9 +117,8 @@ class LibraryBackend(MethodBackend):
         if segments.key_slots is not None:
             slots = segments.key_slots[: packing.key_end]
             keys, values = keys[slots], values[slots]
-        dtype = (
-            torch.float32 if rule.euclidean else self._attention_dtype
-        )  # the keys' sizes are too large a bias to round
+        # A Euclidean score has the keys' sizes in it, which are too large a bias to round.
+        dtype = torch.float32 if rule.euclidean else self._attention_dtype
         q, k, v = (_spread(x.to(dtype), heads) for x in (queries, keys, values))
         is_unbiased = bias is None and not rule.euclidean and packing.key_end == len(k)
         if is_unbiased and packing.is_even and not rule.is_sparse and (packing.is_square or not rule.causal):
