@@ -24,6 +24,7 @@ from regard.kernels.cpu.tiles import (
 
 _STREAMED_BYTES = 512 << 20  # by each thread: far more than any cache
 _DEPTH = 96  # steps of a panel that fits the level-1 cache
+_STREAMED_DEPTH = 256
 _CALLS = 1 << 18
 _PRODUCTS_IN_A_WORD = {Product.FLOAT: 1, Product.BFLOAT: 2, Product.BYTE: 4}
 _REPEATS = 7
@@ -52,10 +53,11 @@ def _rate(work: Callable[[int], float]) -> float:
 def _repeat(tile: int, rows: int, panel: int, step: int, calls: int, room: int) -> None:
     """Calls a tile over and over, moving on `step` bytes through the weights each time."""
     for call in range(calls):
-        weights, form, pace = panel + call * step, STREAMING if step else PANEL_VECTORS, step // _DEPTH
-        start, out, ahead = room + 4096, room + 8192, weights + 4096
+        form, depth = (STREAMING, _STREAMED_DEPTH) if step else (PANEL_VECTORS, _DEPTH)
+        weights, pace = panel + call * step, step // depth
+        start, out, ahead = room + 4096, room + 8192, weights + step
         call_address(
-            tile, TileCall(rows, form, room, 4 * _DEPTH, weights, _DEPTH, start, 0, out, STEP_BYTES, ahead, pace)
+            tile, TileCall(rows, form, room, 4 * _DEPTH, weights, depth, start, 0, out, STEP_BYTES, ahead, pace)
         )
 
 
@@ -79,5 +81,5 @@ def _multiply(product: Product) -> Callable[[int], float]:
 
 
 def _stream() -> Callable[[int], float]:
-    step = _DEPTH * STEP_BYTES
+    step = _STREAMED_DEPTH * STEP_BYTES
     return _work(Product.BYTE, 1, step, _STREAMED_BYTES // step, _STREAMED_BYTES)

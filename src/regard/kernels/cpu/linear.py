@@ -39,13 +39,12 @@ from regard.kernels.cpu.machine import (
 from regard.kernels.cpu.nibbles import nibble_bytes
 from regard.kernels.cpu.rows import Rows, prefetch_rows, row_of, rows_from
 from regard.kernels.cpu.tasks import AHEAD, AHEAD_END, TEAM_SIZE, ceil_div, claim, own_share, scratch, shared_scratch
-from regard.kernels.cpu.tiles import LISTED, PANEL, PANEL_VECTORS, STEP_BYTES, STREAMING, TILE_ROWS, TileCall
+from regard.kernels.cpu.tiles import LISTED, PANEL, PANEL_VECTORS, STEP_BYTES, STREAMING, STREAMS, TILE_ROWS, TileCall
 from regard.kernels.cpu.vector import LANES, first_half, fma, from_integer_bits, high_bfloats, low_bfloats, second_half
 
 HALF_PANEL = PANEL // 2
 STRETCH = 512  # steps of a panel that stay in the level-2 cache while all of a block's rows pass by
 WIDENED_STRETCH = 64  # the same for weights that are widened first, which stay in the level-1 cache
-STREAM_LEAD = 4096  # bytes by which prefetching runs ahead when each weight is used only once
 WIDEN_FROM = 4  # tiles in a block, from which narrow weights are widened once and not by every tile
 
 # Places in a thread's scratch, in floats, after the encoded block.
@@ -79,16 +78,16 @@ def multiply_panel(
     depth, tiles, stride = depth_of(matrix), ceil_div(count, TILE_ROWS), encoded_stride(matrix)
     widens = is_narrow(matrix) and tiles >= WIDEN_FROM
     longest = WIDENED_STRETCH if widens else STRETCH
-    done, stretch = 0, depth if tiles == 1 else ceil_div(depth, ceil_div(depth, longest))
+    done, stretch = 0, ceil_div(depth, ceil_div(depth, longest))
     _prefetch_columns(projection, panel)
     while done < depth:
         steps = min(stretch, depth - done)
         tile, weights, turns = matrix.tile, at(matrix.panels, (panel * depth + done) * STEP_BYTES), steps << widens
         # Together, a stretch's tiles prefetch the whole of the next stretch.
-        ahead = at(weights, STREAM_LEAD if tiles == 1 else steps * STEP_BYTES)
+        ahead = at(weights, steps * STEP_BYTES)
         pace = ceil_div(steps * STEP_BYTES, tiles * turns)
         form, last = STREAMING if pace > CACHE_LINE else PANEL_VECTORS, done + steps == depth
-        if following and last and tiles > 1:
+        if following and last:
             ahead = as_bytes(following)
         if widens:
             _widen(as_floats(weights), matrix.weight_format, steps, at(room, WIDENED))
@@ -103,7 +102,7 @@ def multiply_panel(
                 rows, form, left, stride, weights, turns, start, start_stride, sums, STEP_BYTES, ahead, pace
             )
             call_address(tile, call)
-            ahead = at(ahead, turns * pace)
+            ahead = at(ahead, turns * pace // STREAMS if form == STREAMING else turns * pace)
             if last:
                 _finish(projection, panel, sums, at(block, top), rows, rows_from(out, top), rows_from(residual, top))
         done += steps

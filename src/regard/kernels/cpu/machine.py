@@ -47,10 +47,10 @@ def at(_: Any, pointer: Any, index: Any) -> Any:
     )
 
 
-def emit_prefetch(builder: Any, pointer: Any) -> None:
-    read, to_level_two, data = I32(0), I32(2), I32(1)
+def emit_prefetch(builder: Any, pointer: Any, level: int = 2) -> None:
+    read, locality, data = I32(0), I32(4 - level), I32(1)
     pointer = builder.bitcast(pointer, I8.as_pointer())
-    call_intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, to_level_two, data)
+    call_intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, locality, data)
 
 
 @intrinsic

@@ -25,10 +25,13 @@ PANEL_VECTORS = PANEL // LANES
 STEP_BYTES = 4 * PANEL  # one word of each of a panel's columns
 
 # A tile's `form` is its number of columns in sixteens, from 1 to PANEL_VECTORS, or one of three full-width forms.
-STREAMING = PANEL_VECTORS + 1  # prefetches four lines at each step, not one
+STREAMING = PANEL_VECTORS + 1  # prefetches four lines at each step, not one, from each of STREAMS places in turn
 WISHFUL = PANEL_VECTORS + 2  # `ahead` is a list of the addresses to prefetch, which is `pace` long
 LISTED = PANEL_VECTORS + 3  # takes only the `depth` steps that are listed, as 32-bit numbers, at `start_stride`
 LISTED_ROWS = 4  # at most
+# A core's own prefetcher follows one stream in each page, so reading several pages at once draws more from memory.
+# It heeds only requests for the level-1 cache.
+STREAMS = 8
 
 
 class TileCall(NamedTuple):
@@ -194,10 +197,14 @@ class _Tile:
             wish = self.pointer("ahead", I8.as_pointer(), (self.builder.select(within, turn, I64(0)), I64(8)))
             if 0 in offsets:
                 emit_prefetch(self.builder, self.builder.load(wish))
-            return
-        lines = range(0, STEP_BYTES, CACHE_LINE) if self.form == STREAMING else [0] * (self.form >= PANEL_VECTORS)
-        for line in filter(offsets.__contains__, lines):
-            emit_prefetch(self.builder, self.pointer("ahead", I8, (turn, self.arguments["pace"]), (I64(line), I64(1))))
+        elif self.form == STREAMING:
+            place, stream = self.builder.udiv(turn, I64(STREAMS)), self.builder.urem(turn, I64(STREAMS))
+            gap = self.builder.mul(self.arguments["depth"], I64(STEP_BYTES // STREAMS))
+            first = self.pointer("ahead", I8, (place, self.arguments["pace"]), (stream, gap))
+            for line in filter(offsets.__contains__, range(0, STEP_BYTES, CACHE_LINE)):
+                emit_prefetch(self.builder, self.builder.gep(first, [I64(line)]), level=1)
+        elif self.form >= PANEL_VECTORS and 0 in offsets:
+            emit_prefetch(self.builder, self.pointer("ahead", I8, (turn, self.arguments["pace"])))
 
     def pointer(self, name: str, kind: Any, *offsets: tuple[Any, Any]) -> Any:
         address = self.arguments[name]
