@@ -21,8 +21,8 @@ precisions = st.sampled_from(["float32", "bfloat16", "int8"])
 TOLERANCE = {"float32": 3e-6, "bfloat16": 8e-3, "int8": 3e-2}  # of the error's norm, over the result's
 
 
-def kernel(name, *arguments, precision="float32", threads=2, each=None, tied=(), **keywords):
-    backend = CpuBackend(Tape(Weights(precision, each or isa.chosen(), threads, tied=tied)))
+def kernel(name, *arguments, precision="float32", threads=2, each=None, tied=(), saved=None, **keywords):
+    backend = CpuBackend(Tape(Weights(precision, each or isa.chosen(), threads, tied=tied, saved=saved)))
     with torch.no_grad():
         result = backend.run(name, arguments, keywords)
     assert result is not NotImplemented

@@ -44,3 +44,18 @@ def test_rounding_comes_near_the_best_that_even_levels_can_do(rounding, error):
     weight = torch.distributions.Laplace(0.0, 1.0).sample((200, 512)) * torch.rand(512).mul(4).exp()
     rounded = Weights(rounding, isa.chosen(), 1).rounded(weight, rounding, False)
     assert relative_error(rounded.values(), weight) < error
+
+
+@pytest.mark.parametrize("each", [each for each in isa.available() if each.name == "avx2"], ids=lambda each: each.name)
+@pytest.mark.parametrize("rounding", ["int8", "int4"])
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_no_sum_saturates_where_bytes_are_multiplied_in_16_bits(each, rounding, is_saved):
+    """After a ReLU nothing is turned, so every weight and every input can be as large as its format allows."""
+    torch.manual_seed(0)
+    weight, x = Parameter(torch.randn(32, 128).sign().repeat(2, 1)), torch.ones(7, 128)
+    weight.data[32:] *= -1
+    x[1:] = weight[:6].detach().relu()
+    rounded = Weights(rounding, isa.INSTRUCTION_SETS[-1], 1).rounded(weight.detach(), rounding, True)
+    saved = {weight: lambda: rounded} if is_saved else None
+    actual = kernel("linear", x, weight, rectified=True, precision=rounding, each=each, saved=saved)
+    assert relative_error(actual, plain("linear", x, weight)) < 0.01

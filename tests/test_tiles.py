@@ -40,6 +40,10 @@ def operands(each, product, extreme):
         left[0], right[0], right[1] = high, weights[-1], weights[0]
     else:
         left, right = generator.integers(low, high + 1, shapes[0]), generator.choice(weights, shapes[1])
+    if product.of_bytes and each.saturates:  # as far as packing and encoding let them go
+        left, pairs = left >> (product is Product.NIBBLE), right.reshape(PANEL, -1, 2)
+        if product is Product.BYTE:
+            pairs[..., 1] = pairs.sum(-1).clip(-128, 128) - pairs[..., 0]
     left_type, right_type = {
         Product.FLOAT: (torch.float32, torch.float32),
         Product.WIDENED: (torch.float32, torch.bfloat16),

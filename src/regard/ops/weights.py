@@ -168,6 +168,7 @@ class Weights:
             raise RegardError(f"A layer has {inputs:,} inputs, and the CPU kernels take at most {MAX_INPUTS:,}.")
         row_format, weight_format = _FORMATS[product]
         columns, padded = len(column_order(rows, gated)), inputs + -inputs % GROUP
+        middle = 64 if self.isa.saturates and product is Product.NIBBLE else 128  # nibbles have no room to give
         return Matrix(
             panels=self._slabs.take(columns * padded * row_format >> product.widens).reshape(columns // PANEL, -1),
             panel_count=columns // PANEL,
@@ -182,8 +183,9 @@ class Weights:
             whole=product.is_whole,
             tile=tile_address(product, self.isa),
             wide_tile=tile_address(_WIDE[product], self.isa) if product.widens else 0,
-            byte_zero=128 if self.isa.unsigned_bytes and not rectified else 0,
-            byte_peak=255 if self.isa.unsigned_bytes and rectified else 127,
+            byte_zero=middle if self.isa.unsigned_bytes and not rectified else 0,
+            byte_peak=2 * middle - 1 if self.isa.unsigned_bytes and rectified else middle - 1,
+            saturates=self.isa.saturates and product is Product.BYTE,
             starts=aligned(np.zeros(columns, np.float32)),
             scales=aligned(np.zeros(columns, np.float32)),
             centre=aligned(np.zeros(padded, np.float32)),

@@ -142,7 +142,14 @@ def pack_queries(call: AttentionCall, room: Floats, member: int, queries: Rows, 
     for first in range(0, count if call.rounded else 0, RUN):
         run, size = min(RUN, count - first), call.head_size
         round_for_scores(
-            rows_from(queries, first), run, size, call.number_format, call.query_zero, spare, rows_from(out, first)
+            rows_from(queries, first),
+            run,
+            size,
+            call.number_format,
+            call.query_zero,
+            False,
+            spare,
+            rows_from(out, first),
         )
         for query in range(run):
             room[QUERY_SCALES + (first + query) * call.group + member] = spare[query] * factor

@@ -22,7 +22,7 @@ from regard.kernels.cpu.access import load, load_before, store
 from regard.kernels.cpu.functions import ROUNDER
 from regard.kernels.cpu.kernel import Bytes, Floats, inline
 from regard.kernels.cpu.machine import as_bfloats, as_floats, as_shorts
-from regard.kernels.cpu.vector import absolute, fma, hadamard, max_lanes, maximum, splat, sum_lanes
+from regard.kernels.cpu.vector import Vector, absolute, fma, hadamard, max_lanes, maximum, neighbours, splat, sum_lanes
 
 FLOAT, BFLOAT, BYTE, NIBBLE = 4, 2, 1, 0  # a format is known by its size in whole bytes
 SHORT_LENGTH = 32_767
@@ -47,10 +47,21 @@ class Matrix(NamedTuple):
     wide_tile: int  # for weights that have been widened to the rows' format beforehand
     byte_zero: int  # the byte for an input of zero
     byte_peak: int  # and how far from it the largest input lies
+    saturates: int  # see `extent`
     starts: Floats  # by packed column: what each sum starts from, to cancel `byte_zero`
     scales: Floats  # by packed column
     centre: Floats  # by input
     balance: Floats  # by input, with the random signs
+
+
+@inline
+def extent(x: Vector, saturates: bool) -> Vector:
+    """The sizes that must round to 127 at most, among a panel's numbers.
+
+    Without VNNI, x86 sums the products of two neighbouring bytes in 16 bits, and `saturates`. It never will if the
+    neighbours' own sum fits a byte too, which costs them half a bit.
+    """
+    return maximum(absolute(x), absolute(x + neighbours(x))) if saturates else absolute(x)
 
 
 @inline
@@ -72,7 +83,7 @@ def encode(
             x *= load(balance, index, GROUP)
             if not matrix.rectified:
                 x = hadamard(x)
-            sizes = maximum(sizes, absolute(x))
+            sizes = maximum(sizes, extent(x, is_weight and matrix.saturates != 0))
             store(spare, index, x)
         elif matrix.whole:
             x *= load(balance, index, GROUP)

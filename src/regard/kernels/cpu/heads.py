@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from regard.kernels.cpu.access import load, load_before, store
-from regard.kernels.cpu.formats import BYTE
+from regard.kernels.cpu.formats import BYTE, extent
 from regard.kernels.cpu.functions import ROUNDER
 from regard.kernels.cpu.kernel import Fixed, Floats, Ints, Kernel, inline
 from regard.kernels.cpu.machine import address_of, as_bytes, as_shorts, as_words, at
@@ -43,12 +43,27 @@ PEAKS = INVERSES + RUN
 TURNED = PEAKS + RUN * LANES
 
 
+class RoundCall(NamedTuple):
+    rows: Ints
+    slots: Ints  # if null, a row's number is its slot
+    heads: int
+    head_size: Fixed
+    number_bytes: Fixed
+    query_zero: int  # the byte for a query's zero
+    saturates: Fixed  # see `formats.extent`
+    keys: Rows
+    values: Rows
+    cache: Floats  # [slots, 2, heads, a rounded head]
+
+
 def rounded_bytes(head_size: int, number_bytes: int) -> int:
     return (head_size + -head_size % WIDE) * number_bytes + TAIL_BYTES
 
 
 @inline
-def round_for_scores(x: Rows, count: int, size: int, number_bytes: int, zero: int, room: Floats, out: Rows) -> None:
+def round_for_scores(
+    x: Rows, count: int, size: int, number_bytes: int, zero: int, saturates: bool, room: Floats, out: Rows
+) -> None:
     """Up to a run of queries or keys. Their scales are left at the start of the room.
 
     Each stage goes over all of them, since one alone is a long chain of results that wait for each other.
@@ -61,7 +76,7 @@ def round_for_scores(x: Rows, count: int, size: int, number_bytes: int, zero: in
         peaks = splat(1e-30, WIDE)
         for index in range(0, size, WIDE):
             y = hadamard(load_before(row_of(x, row), index, size, WIDE))
-            peaks = maximum(peaks, absolute(y))
+            peaks = maximum(peaks, extent(y, saturates))
             store(row_of(turned, row), index, y)
         store(room, PEAKS + row * LANES, maximum(first_half(peaks), second_half(peaks)))
     for row in range(count):
@@ -74,8 +89,9 @@ def round_for_scores(x: Rows, count: int, size: int, number_bytes: int, zero: in
 
 
 @inline
-def _round_keys(x: Rows, count: int, size: int, number_bytes: int, zero: int, room: Floats, out: Rows) -> None:
-    round_for_scores(x, count, size, number_bytes, 0, room, out)
+def _round_keys(call: RoundCall, x: Rows, count: int, room: Floats, out: Rows) -> None:
+    size, number_bytes, zero = call.head_size, call.number_bytes, call.query_zero
+    round_for_scores(x, count, size, number_bytes, 0, call.saturates != 0, room, out)
     for row in range(count):
         tail, totals = at(row_of(out, row + 1), -TAIL_BYTES // 4), splat(0.0, WIDE)
         for index in range(0, size if number_bytes == BYTE else 0, WIDE):
@@ -101,18 +117,6 @@ def _round_values(x: Rows, count: int, size: int, number_bytes: int, room: Float
                 store(as_shorts(row_of(out, row)), index, whole)
 
 
-class RoundCall(NamedTuple):
-    rows: Ints
-    slots: Ints  # if null, a row's number is its slot
-    heads: int
-    head_size: Fixed
-    number_bytes: Fixed
-    query_zero: int  # the byte for a query's zero
-    keys: Rows
-    values: Rows
-    cache: Floats  # [slots, 2, heads, a rounded head]
-
-
 @Kernel
 def remember_rounded(call: RoundCall, worker: Ints) -> None:
     size, width, room = call.head_size, call.number_bytes, scratch(worker)
@@ -129,5 +133,5 @@ def remember_rounded(call: RoundCall, worker: Ints) -> None:
                     Rows(at(row_of(call.keys, row), head * size), size),
                     Rows(at(row_of(call.values, row), head * size), size),
                 )
-                _round_keys(keys, count, size, width, call.query_zero, room, out)
+                _round_keys(call, keys, count, room, out)
                 _round_values(values, count, size, width, room, rows_from(out, call.heads))

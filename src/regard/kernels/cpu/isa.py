@@ -24,8 +24,13 @@ class InstructionSet:
 
     @property
     def unsigned_bytes(self) -> bool:
-        """Whether a tile's rows are unsigned bytes, as VNNI wants one of its operands to be."""
-        return self.byte_dot == "vnni"
+        """Whether a tile's rows are unsigned bytes, as x86 wants one of its operands to be."""
+        return self.byte_dot in ("vnni", "pairs")
+
+    @property
+    def saturates(self) -> bool:
+        """Whether the products of two neighbouring bytes are summed in 16 bits, which the operands must fit."""
+        return self.byte_dot == "pairs"
 
     @property
     def short_dot(self) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from regard.kernels.cpu.access import load, load_before, store, store_before
 from regard.kernels.cpu.blocks import MAX_INPUTS, depth_of
-from regard.kernels.cpu.formats import BYTE, FLOAT, GROUP, NIBBLE, Matrix, encode
+from regard.kernels.cpu.formats import BYTE, FLOAT, GROUP, NIBBLE, Matrix, encode, extent
 from regard.kernels.cpu.functions import ROUNDER
 from regard.kernels.cpu.kernel import Bytes, Floats, Ints, Kernel, inline
 from regard.kernels.cpu.machine import address_of, as_bfloats, as_bytes, as_floats, as_words, at
@@ -17,6 +17,7 @@ from regard.kernels.cpu.vector import (
     Vector,
     fma,
     hadamard,
+    max_lanes,
     maximum,
     minimum,
     splat,
@@ -80,6 +81,9 @@ def pack(call: PackCall, worker: Ints) -> None:
             encoded = room
             if weight.number_format == BYTE:
                 encoded = at(weight.data, call.order[column] * weight.stride)
+                if matrix.saturates:
+                    matrix.scales[column] *= _fit_pairs(encoded, matrix.padded_inputs, room)
+                    encoded = room
             else:
                 matrix.scales[column] = _encode_weights(call, call.order[column], scratch(worker), encoded)
             if matrix.row_format == BYTE:
@@ -108,6 +112,18 @@ def _encode_weights(call: PackCall, number: int, room: Floats, out: Bytes) -> fl
             store(out, index, fma(_level(load(turned, index, GROUP), gap), LEVEL_GAP, ROUNDER))
         scale = gap / LEVEL_GAP
     return scale / GROUP if matrix.row_format == BYTE and not matrix.rectified else scale
+
+
+@inline
+def _fit_pairs(levels: Bytes, count: int, out: Bytes) -> float:
+    """Rounds a row again if it was saved where sums do not saturate. Returns by how much its scale grows."""
+    sizes = splat(0.0, GROUP)
+    for index in range(0, count, GROUP):
+        sizes = maximum(sizes, extent(load(levels, index, GROUP), True))
+    growth = max_lanes(sizes) / 127 if max_lanes(sizes) > 128 else 1.0
+    for index in range(0, count, GROUP):
+        store(out, index, fma(load(levels, index, GROUP), 1 / growth, ROUNDER))
+    return growth
 
 
 @inline

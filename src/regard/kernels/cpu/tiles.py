@@ -277,13 +277,5 @@ class _Tile:
             return call_intrinsic(builder, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", words, total, left, right)
         if self.isa.byte_dot == "sdot":
             return call_intrinsic(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", words, total, left, right)
-        # x86's older byte multiply wants one unsigned side and saturates at 16 bits. Moving the weight's sign to
-        # the activation keeps both sides within 127, where a pair of products always fits.
-        size = call_intrinsic(builder, f"llvm.abs.v{4 * lanes}i8", octets, right, ir.IntType(1)(0))
-        if lanes == 8:
-            signed = call_intrinsic(builder, "llvm.x86.avx2.psign.b", octets, left, right)
-            multiply = "llvm.x86.avx2.pmadd.ub.sw"
-        else:
-            signed = builder.select(builder.icmp_signed("<", right, octets(None)), builder.neg(left), left)
-            multiply = "llvm.x86.avx512.pmaddubs.w.512"
-        return self.add_short_products(total, call_intrinsic(builder, multiply, shorts, size, signed), shorts(1))
+        multiply = "llvm.x86.avx2.pmadd.ub.sw" if lanes == 8 else "llvm.x86.avx512.pmaddubs.w.512"
+        return self.add_short_products(total, call_intrinsic(builder, multiply, shorts, left, right), shorts(1))

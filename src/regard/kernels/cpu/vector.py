@@ -120,6 +120,10 @@ def _hadamard(builder: Any, x: Any) -> Any:
     return x
 
 
+def _neighbours(builder: Any, x: Any) -> Any:
+    return shuffle(builder, x, x, [lane ^ 1 for lane in range(x.type.count)])
+
+
 def _keep_first(builder: Any, x: Any, count: Any, rest: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", x.type(list(range(x.type.count))), count), x, rest)
 
@@ -159,6 +163,7 @@ minimum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<
 absolute = _lanewise(lambda builder, x: call_intrinsic(builder, f"llvm.fabs.v{x.type.count}f32", x.type, x))
 square_root = _lanewise(lambda builder, x: call_intrinsic(builder, f"llvm.sqrt.v{x.type.count}f32", x.type, x))
 hadamard = _lanewise(_hadamard)  # across the lanes, unnormalised: twice over, it multiplies by their number
+neighbours = _lanewise(_neighbours)  # lanes 2i and 2i + 1 change places
 keep_first = _lanewise(_keep_first)  # (x, count, rest): the first `count` lanes of x, then those of `rest`
 where_at_least = _lanewise(_where_at_least)  # (x, floor, value): `value` where x reaches the floor, else zero
 either_bits = _lanewise(_either_bits)

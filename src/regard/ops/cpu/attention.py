@@ -54,7 +54,8 @@ class Attention:
 
     def _round(self, cache: Tensor, slots: Tensor | None, keys: Tensor, values: Tensor, number_bytes: int) -> None:
         rows, (_, heads, size), zero = self._tape.count(keys), keys.shape, self._query_zero(number_bytes)
-        call = RoundCall(rows, slots, heads, size, number_bytes, zero, rows_of(keys), rows_of(values), cache)
+        saturates = self._weights.isa.saturates
+        call = RoundCall(rows, slots, heads, size, number_bytes, zero, saturates, rows_of(keys), rows_of(values), cache)
         self._tape.add(remember_rounded, call)
 
     def _query_zero(self, number_bytes: int) -> int:
