@@ -156,9 +156,7 @@ def transpose(_: Any, addresses: Any, offset: Any, target: Any, target_stride: A
     """Transposes a square of 16 x 16 words, whose rows lie `offset` bytes past each of sixteen addresses."""
 
     def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
-        kind = ir.VectorType(F32, LANES).as_pointer()
-        starts = [builder.add(builder.load(builder.gep(values[0], [I64(row)])), values[1]) for row in range(LANES)]
-        rows = [builder.load(builder.inttoptr(start, kind), align=1) for start in starts]
+        rows = _scattered(builder, *values[:2], ir.VectorType(F32, LANES))
         for bit in (8, 4, 2, 1):  # each round swaps one bit of the row number with that bit of the lane number
             low = [LANES + lane - bit if lane & bit else lane for lane in range(LANES)]
             high = [pick + bit for pick in low]
@@ -169,6 +167,27 @@ def transpose(_: Any, addresses: Any, offset: Any, target: Any, target_stride: A
             builder.store(vector, _vector_pointer(builder, values[2], builder.mul(values[3], I64(row)), LANES), align=1)
 
     return types.void(addresses, types.int64, target, types.int64), emit
+
+
+@intrinsic
+def transpose_pairs(_: Any, addresses: Any, offset: Any, firsts: Any, seconds: Any) -> Any:
+    """The same for rows of two words."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        pairs = ir.VectorType(I64, LANES)(None)
+        for row, pair in enumerate(_scattered(builder, *values[:2], I64)):
+            pairs = builder.insert_element(pairs, pair, I32(row))
+        words = builder.bitcast(pairs, ir.VectorType(F32, 2 * LANES))
+        for word, target in enumerate(values[2:]):
+            column = shuffle(builder, words, words, range(word, 2 * LANES, 2))
+            builder.store(column, _vector_pointer(builder, target, I64(0), LANES), align=1)
+
+    return types.void(addresses, types.int64, firsts, seconds), emit
+
+
+def _scattered(builder: Any, addresses: Any, offset: Any, kind: Any) -> list[Any]:
+    starts = [builder.add(builder.load(builder.gep(addresses, [I64(row)])), offset) for row in range(LANES)]
+    return [builder.load(builder.inttoptr(start, kind.as_pointer()), align=1) for start in starts]
 
 
 def _store_kept(builder: Any, words: Any, kept: Any, out: Any) -> Any:

@@ -4,7 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from regard.kernels.cpu.access import load, load_before, pair_integers, store, store_alternating, transpose
+from regard.kernels.cpu.access import (
+    load_before,
+    pair_integers,
+    store,
+    store_alternating,
+    transpose,
+    transpose_pairs,
+)
 from regard.kernels.cpu.dropout import NO_DROP, Drop
 from regard.kernels.cpu.formats import BFLOAT, BYTE, FLOAT
 from regard.kernels.cpu.functions import LOG2_E, ROUNDER
@@ -27,7 +34,6 @@ from regard.kernels.cpu.vector import (
     WIDE,
     Vector,
     fma,
-    from_integer_bits,
     splat,
     sum_lanes,
 )
@@ -186,9 +192,8 @@ def pack_keys(call: AttentionCall, room: Floats, keys: Bytes, count: int) -> Non
             for key in range(LANES):
                 staged[key] = 4 * key * depth
             rows, base = staged, address_of(at(room, STAGED))
-        for key in range(LANES if call.rounded else 0):
-            tail = as_floats(at(keys, rows[key] + 4 * depth))
-            room[KEY_SCALES + first + key], room[KEY_STARTS + first + key] = tail[0], tail[1]
+        if call.rounded:
+            transpose_pairs(rows, base + 4 * depth, at(room, KEY_SCALES + first), at(room, KEY_STARTS + first))
         panel = at(room, KEYS + first // PANEL * panel_words(call) + first % PANEL)
         for index in range(0, depth, LANES):  # half a vector past a rounded key is still inside its slot
             transpose(rows, base + 4 * index, at(panel, index * PANEL), PANEL)
@@ -228,10 +233,8 @@ def _note_scales(call: AttentionCall, room: Floats, tails: Bytes, count: int) ->
     """A weight is made to carry its value's scale, through the score. The softmax's sum takes it out again."""
     offsets, end = as_ints(at(room, VALUE_OFFSETS)), ceil_div(count, LANES) * LANES
     for first in range(0, count, LANES):
-        for key in range(LANES):
-            room[VALUE_INVERSES + first + key] = as_floats(at(tails, offsets[first + key]))[0]
-        scales = load(room, VALUE_INVERSES + first, LANES)
-        store(room, KEY_TERMS + first, fma(from_integer_bits(scales), 2.0**-23, -127.0))
-        store(room, VALUE_INVERSES + first, 1.0 / scales)
+        transpose_pairs(
+            at(offsets, first), address_of(tails), at(room, KEY_TERMS + first), at(room, VALUE_INVERSES + first)
+        )
     for place in (KEY_TERMS, KEY_SCALES, VALUE_INVERSES):
         store(room, place + end, splat(0.0, LANES))

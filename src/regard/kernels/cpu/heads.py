@@ -1,8 +1,9 @@
 """One head's query, key or value as whole numbers of one or two bytes, for attention's integer products.
 
-A rounded head is padded to whole vectors, and followed by two words: its scale, and for a key of bytes the number that
-cancels the queries' offset. Queries and keys of bytes are both turned by a Hadamard matrix first, which spreads their
-outliers and changes no dot product. A value's scale is a power of two, so that its logarithm can join the scores.
+A rounded head is padded to whole vectors, and followed by two words. A key's are its scale, and for bytes the number
+that cancels the queries' offset. A value's scale is a power of two, and its words are the exponent, which joins the
+scores, and the inverse. Queries and keys of bytes are both turned by a Hadamard matrix first, which spreads their
+outliers and changes no dot product.
 """
 
 from typing import NamedTuple
@@ -35,7 +36,7 @@ TAIL_BYTES = 8
 # Weights go up to 2 ** WEIGHT_BITS, so that a block of them times values up to 1,023 sums within 32 bits.
 WEIGHT_BITS = 13.9
 RUN = LANES  # heads that are rounded together
-_EXPONENT, _INVERTING = 0x7F800000, 0x7F000000  # the bits of a power of two, taken from the second, are its inverse's
+_MANTISSA_BITS, _BIAS = 23, 127  # of a float32
 
 # Places in the room that rounding takes, in floats.
 INVERSES = RUN
@@ -106,8 +107,9 @@ def _round_values(x: Rows, count: int, size: int, number_bytes: int, room: Float
         for index in range(0, size, WIDE):
             peaks = maximum(peaks, absolute(load_before(row_of(x, row), index, size, WIDE)))
         tail[0] = max_lanes(peaks) * np.float32(1.01 / (64 if number_bytes == BYTE else 512))
-        as_words(tail)[0] &= _EXPONENT
-        as_words(room)[row] = _INVERTING - as_words(tail)[0]
+        exponent = as_words(tail)[0] >> _MANTISSA_BITS
+        tail[0], as_words(tail)[1] = exponent - _BIAS, 2 * _BIAS - exponent << _MANTISSA_BITS
+        room[row] = tail[1]
     for row in range(count):
         for index in range(0, size, WIDE):
             whole = fma(load_before(row_of(x, row), index, size, WIDE), room[row], ROUNDER)
