@@ -44,8 +44,9 @@ from regard.kernels.cpu.vector import LANES, first_half, fma, from_integer_bits,
 
 HALF_PANEL = PANEL // 2
 STRETCH = 512  # steps of a panel that stay in the level-2 cache while all of a block's rows pass by
+STREAMED_STRETCH = 128  # at least, when a few rows stream the weights: a page for each of a tile's streams
 WIDENED_STRETCH = 64  # the same for weights that are widened first, which stay in the level-1 cache
-WIDEN_FROM = 4  # tiles in a block, from which narrow weights are widened once and not by every tile
+MANY_TILES = 4  # in a block, from which arithmetic outlasts reading, and narrow weights are widened once for all
 
 # Places in a thread's scratch, in floats, after the encoded block.
 SUMS = BLOCK_END
@@ -76,9 +77,11 @@ def multiply_panel(
     """
     matrix = projection.matrix
     depth, tiles, stride = depth_of(matrix), ceil_div(count, TILE_ROWS), encoded_stride(matrix)
-    widens = is_narrow(matrix) and tiles >= WIDEN_FROM
-    longest = WIDENED_STRETCH if widens else STRETCH
-    done, stretch = 0, ceil_div(depth, ceil_div(depth, longest))
+    widens = is_narrow(matrix) and tiles >= MANY_TILES
+    stretches = ceil_div(depth, WIDENED_STRETCH if widens else STRETCH)
+    if 1 < tiles < MANY_TILES:
+        stretches = max(1, depth // STREAMED_STRETCH)
+    done, stretch = 0, ceil_div(depth, stretches)
     _prefetch_columns(projection, panel)
     while done < depth:
         steps = min(stretch, depth - done)
@@ -209,3 +212,5 @@ def linear(call: LinearCall, worker: Ints) -> None:
             multiply_panel(
                 projection, task % panels, count, block, room, out, residual, worker[AHEAD] if is_last else 0
             )
+            if is_last:  # waiting goes on to fetch what comes after
+                worker[AHEAD] += min(depth_of(projection.matrix), STREAMED_STRETCH) * STEP_BYTES
