@@ -72,8 +72,8 @@ def _token_logits(runtime: Runtime, texts: Iterable[str]) -> Iterator[tuple[str,
 
     def windows(tokens: list[int], cores: list[slice]) -> Iterator[Window]:
         for core in cores:
-            first = max(0, min(core.start - room // MARGIN, len(tokens) - room))
-            window, skip = before + tokens[first : first + room] + after, len(before) - first
+            first, end = max(0, core.start - room // MARGIN), core.stop + room // MARGIN
+            window, skip = before + tokens[first:end] + after, len(before) - first
             layouts.append((len(window), slice(core.start + skip, core.stop + skip)))
             yield Window(window)
 
