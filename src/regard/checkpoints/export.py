@@ -79,7 +79,8 @@ def _stored(fit: Fit, values: dict[str, Tensor]) -> dict[str, Tensor]:
             # transformers unties all the copies of an embedding along with the head, and may read either of a bias.
             has_copies = part.dim() == 1 or (is_untied and name == "embedding.weight")
             copies = next((group for group in family.copies if group[0] == source.name and has_copies), (source.name,))
-            for copy in copies:
+            array = np.asarray(source.write(as_array(part)), order="C")
+            for number, copy in enumerate(copies):
                 whole = copy if name.startswith(("head.", "classifier.")) else prefix + copy
-                tensors[whole] = torch.from_numpy(np.array(source.write(as_array(part)), order="C")).view(dtype)
+                tensors[whole] = torch.from_numpy(array.copy() if number else array).view(dtype)
     return tensors
