@@ -11,6 +11,7 @@ from torch import Tensor
 
 from regard.ops import Rule
 from regard.ops.cpu.attention_matrix import attention_matrix
+from regard.ops.layers import attention_scores, attention_weights
 
 SCORES_AT_ONCE = 1 << 20  # few enough to stay in the processor's cache
 
@@ -42,11 +43,12 @@ class Attended:
         for rows, keys in self._runs(len(self.queries)):
             # One thread, since PyTorch's pool works on each run next, and two pools would spin against each other.
             weights = attention_matrix(self.queries[rows], keys, self.rule, self.bias, rows.start, 1)
-            yield rows, self._scores(rows, keys).softmax(-1) if weights is None else weights
+            yield rows, attention_weights(*self._terms(rows, keys)) if weights is None else weights
 
     def log_totals(self, count: int) -> Tensor:
         """`[heads, count]`: for the first queries, the logarithm of the sum that the softmax divides by."""
-        return torch.cat([self._scores(*run).logsumexp(-1) for run in self._runs(min(count, len(self.queries)))], 1)
+        runs = self._runs(min(count, len(self.queries)))
+        return torch.cat([attention_scores(*self._terms(*run)).logsumexp(-1) for run in runs], 1)
 
     def _runs(self, count: int) -> Iterator[tuple[slice, Tensor]]:
         heads, _, keys = self.shape
@@ -54,14 +56,12 @@ class Attended:
             end = min(first + size, count)
             yield slice(first, end), self.keys[: end if self.rule.causal else None]
 
-    def _scores(self, rows: slice, keys: Tensor) -> Tensor:
+    def _terms(self, rows: slice, keys: Tensor) -> tuple[Tensor, Tensor, float, Tensor | None, Tensor | None]:
+        """The arguments of `attention_scores`."""
+        rule, positions = self.rule, torch.arange(rows.start, rows.stop)
         keys = keys.repeat_interleave(self.shape[0] // keys.shape[1], 1).transpose(0, 1)
-        scores = self.queries[rows].transpose(0, 1) @ keys.mT * self.rule.scale
-        positions = torch.arange(rows.start, rows.stop)
-        if (offsets := self.rule.offsets(positions, keys, self.bias)) is not None:
-            scores += offsets
-        visible = self.rule.mask(positions, keys.shape[1])
-        return scores if visible is None else scores.masked_fill_(~visible, -torch.inf)
+        mask, offsets = rule.mask(positions, keys.shape[1]), rule.offsets(positions, keys, self.bias)
+        return self.queries[rows].transpose(0, 1), keys, rule.scale, mask, offsets
 
 
 def rolled(flow: Tensor | None, mean: Tensor) -> Tensor:

@@ -112,16 +112,22 @@ def remember(cache: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None
     cache[slots] = torch.stack((keys, values), 1).to(cache.dtype)
 
 
+def attention_scores(
+    queries: Tensor, keys: Tensor, scale: float, mask: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    """scale * Q K^T + bias, for `[..., length, head_size]`. Where `mask` is not True, it is the lowest number."""
+    if mask is not None and mask.dtype != torch.bool:
+        raise RegardError(f"A mask is boolean, with True for visible, not {mask.dtype}. Give numbers to add as `bias`.")
+    scores = _plus(queries @ keys.mT * scale, bias)
+    return scores if mask is None else scores.where(mask, torch.finfo(scores.dtype).min)
+
+
 def attention_weights(
     queries: Tensor, keys: Tensor, scale: float, mask: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
     """softmax(scale * Q K^T + bias), for `[..., length, head_size]`. True in `mask` means visible."""
-    scores = _plus(queries @ keys.mT * scale, bias)
-    if mask is None:
-        return scores.softmax(-1)
-    if mask.dtype != torch.bool:
-        raise RegardError(f"A mask is boolean, with True for visible, not {mask.dtype}. Give numbers to add as `bias`.")
-    return scores.where(mask, torch.finfo(scores.dtype).min).softmax(-1) * mask  # zeros, not NaN, if none is visible
+    weights = attention_scores(queries, keys, scale, mask, bias).softmax(-1)
+    return weights if mask is None else weights * mask  # zeros, not NaN, if none is visible
 
 
 @op
