@@ -39,6 +39,15 @@ def test_a_file_is_read_as_people_save_it(tmp_path, text, encoding):
     assert read_glossary(tmp_path / "terms", "en", "de") == TERMS
 
 
+@pytest.mark.parametrize(
+    ("target", "word", "encoding"),
+    [("fr", "pièce", "cp1252"), ("tur_Latn", "şifre", "cp1254"), ("ru", "счёт", "cp1251"), ("sw", "Tür", "utf-8")],
+)
+def test_the_languages_settle_the_encoding_of_a_single_row(tmp_path, target, word, encoding):
+    (tmp_path / "terms").write_bytes(f"order,{word}".encode(encoding))
+    assert read_glossary(tmp_path / "terms", "en", target) == {"order": [word]}
+
+
 @pytest.mark.parametrize("text", ["Regard,\nRed Desk,\n", "Regard\nRed Desk\n"])
 def test_a_file_may_hold_only_terms_to_keep(tmp_path, text):
     (tmp_path / "terms").write_text(text)

@@ -10,9 +10,9 @@ import shutil
 import sys
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, BinaryIO, cast
+from typing import IO, Any, BinaryIO, NamedTuple, cast
 
 from regard.errors import RegardError
 
@@ -29,6 +29,15 @@ _READ_AS = {"ascii": "utf-8"}  # an ASCII start says nothing of the rest
 BOM = "\ufeff"
 _BOMS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 _GZIP_MAGIC = b"\x1f\x8b"
+
+
+class Spoken(NamedTuple):
+    """Stands for an encoding that is to be detected among those of these languages. A few words leave too many open."""
+
+    codes: tuple[str, ...]  # of two letters
+
+
+Encoding = str | Spoken | None
 
 
 class _Rewound(io.RawIOBase):
@@ -70,14 +79,15 @@ def suffix_of(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def open_text(path: Path | None, encoding: str | None = None, newline: str | None = None) -> Iterator[IO[str]]:
+def open_text(path: Path | None, encoding: Encoding = None, newline: str | None = None) -> Iterator[IO[str]]:
     """A file, or standard input, perhaps gzipped, in any encoding. Errors in reading it become clear ones."""
     try:
         with path.open("rb") if path else contextlib.nullcontext(sys.stdin.buffer) as file:
             sample, stream = _peek(file, _SAMPLE)
             if sample.startswith(_GZIP_MAGIC):
                 sample, stream = _peek(gzip.GzipFile(fileobj=stream), _SAMPLE)
-            encoding = encoding or _encoding_of(sample, path)
+            if not encoding or isinstance(encoding, Spoken):
+                encoding = _encoding_of(sample, path, encoding.codes if encoding else ())
             try:
                 text = io.TextIOWrapper(stream, encoding, newline=newline)
             except (LookupError, ValueError):
@@ -91,10 +101,21 @@ def open_text(path: Path | None, encoding: str | None = None, newline: str | Non
         raise RegardError(f"{name_of(path)} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def _encoding_of(sample: bytes, path: Path | None) -> str:
+def _encodings_for(languages: Sequence[str]) -> Sequence[str]:
+    """Unicode's and these languages' own, or all if one of them has none. English fits any, so it says nothing."""
+    from chardet.registry import REGISTRY, lookup_encoding
+
+    users = {name: REGISTRY[lookup_encoding(name) or "ascii"].languages for name in _ENCODINGS}
+    wanted = set(languages) - {"en"}
+    if not wanted or wanted.difference(*users.values()):
+        return _ENCODINGS
+    return [name for name, own in users.items() if not own or wanted.intersection(own)]
+
+
+def _encoding_of(sample: bytes, path: Path | None, languages: Sequence[str]) -> str:
     import chardet  # slow to import, and most programs read no file
 
-    encoding = chardet.detect(sample, max_bytes=_SAMPLE, include_encodings=_ENCODINGS)["encoding"]
+    encoding = chardet.detect(sample, max_bytes=_SAMPLE, include_encodings=_encodings_for(languages))["encoding"]
     if encoding is None:
         raise RegardError(
             f"{name_of(path)} does not look like text. Save a spreadsheet as CSV, and a document as text or HTML. "
@@ -124,7 +145,7 @@ def read_lines(path: Path | None, encoding: str | None = None) -> Iterator[str]:
     return (line.rstrip("\r\n") for line in read_ended_lines(path, encoding))
 
 
-def read_ended_lines(path: Path | None, encoding: str | None = None, with_bom: bool = False) -> Iterator[str]:
+def read_ended_lines(path: Path | None, encoding: Encoding = None, with_bom: bool = False) -> Iterator[str]:
     """Lines, each with the end that it has in the file. `with_bom` yields a byte-order mark first, if there is one."""
     with open_text(path, encoding, newline="") as text:
         if with_bom and text.buffer.peek().startswith(_BOMS):  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from regard.data import headers
-from regard.data.files import read_lines, suffix_of
+from regard.data.files import Encoding, read_lines, suffix_of
 from regard.data.headers import Column, Form, roles_of, unclear
 from regard.data.objects import stream_objects
 from regard.data.shapes import Shape, shape_of
@@ -112,7 +112,7 @@ def _value(value: Any, column: Column, line: int, path: Path) -> Any:
     return value if value.isascii() else check_text(value, f"The {column.role} on line {line} of {path}")
 
 
-def sampled_rows(path: Path, forms: Sequence[Form], encoding: str | None) -> tuple[list[Row], Iterator[Row]]:
+def sampled_rows(path: Path, forms: Sequence[Form], encoding: Encoding) -> tuple[list[Row], Iterator[Row]]:
     """The first rows, from which a table's shape is told, and the rest."""
     rows = stream_rows(path, encoding, lambda cells: any(headers.places_by_name(cells, form) for form in forms))
     return list(itertools.islice(rows, SAMPLE_ROWS)), rows

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from regard.data.files import read_ended_lines
+from regard.data.files import Encoding, read_ended_lines
 from regard.data.headers import TITLE_ROWS, folded
 from regard.errors import RegardError
 
@@ -86,7 +86,7 @@ def check_width(row: Row, model: Row, name: object) -> None:
         )
 
 
-def stream_rows(path: Path, encoding: str | None, is_header: IsHeader) -> Iterator[Row]:
+def stream_rows(path: Path, encoding: Encoding, is_header: IsHeader) -> Iterator[Row]:
     """The rows that are not empty. A file may be read twice, first to see whether its quotation marks are its own."""
     lines: Callable[[], Iterator[str]] = functools.partial(read_ended_lines, path, encoding)
     if not path.is_file():  # a pipe can be read only once

@@ -3,12 +3,14 @@
 from collections import Counter
 from pathlib import Path
 
+from regard.data.files import Spoken
 from regard.data.headers import Column
 from regard.data.records import records_of, sampled_rows
 from regard.data.shapes import Shape, named_shape
 from regard.data.tables import Row
 from regard.documents.glossary import check_forms, check_term
 from regard.errors import RegardError
+from regard.spec.languages import short_code
 
 _SOURCE_NAMES = "source", "src", "term", "terms", "original", "from"
 _TARGET_NAMES = "target", "tgt", "trg", "translation", "translations", "to"
@@ -20,7 +22,9 @@ def read_glossary(path: Path, source: str | None = None, target: str | None = No
     The first two columns are read, unless a header names others by their roles or by these languages.
     """
     form = Column("term", _SOURCE_NAMES, language=source), Column("translation", _TARGET_NAMES, language=target)
-    sample, rest = sampled_rows(path, [form], None)
+    sample, rest = sampled_rows(
+        path, [form], Spoken((short_code(source), short_code(target))) if source and target else None
+    )
     records = records_of(path, sample, rest, named_shape(path, sample, [form]) or _bare(sample)) if sample else ()
     glossary: dict[str, list[str]] = {}
     for line, cells in records:
