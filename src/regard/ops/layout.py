@@ -15,6 +15,8 @@ Lengths = Sequence[int] | NDArray[np.int64]
 
 def segment_table(queries: Lengths, keys: Lengths) -> NDArray[np.int64]:
     """The table of `Segments` for runs of queries, and of keys, that follow one another."""
+    if len(queries) == 1:  # a step leaves NumPy's code cold, and each further call costs one stream 0.2%
+        return np.array([[0, queries[0], 0, keys[0]]], np.int64)
     table = np.empty((len(queries), 4), np.int64)
     table[:, 1], table[:, 3] = queries, keys
     counts = table[:, 1::2]

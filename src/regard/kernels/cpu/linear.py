@@ -39,12 +39,21 @@ from regard.kernels.cpu.machine import (
 from regard.kernels.cpu.nibbles import nibble_bytes
 from regard.kernels.cpu.rows import Rows, prefetch_rows, row_of, rows_from
 from regard.kernels.cpu.tasks import AHEAD, AHEAD_END, TEAM_SIZE, ceil_div, claim, own_share, scratch, shared_scratch
-from regard.kernels.cpu.tiles import LISTED, PANEL, PANEL_VECTORS, STEP_BYTES, STREAMING, STREAMS, TILE_ROWS, TileCall
+from regard.kernels.cpu.tiles import (
+    LISTED,
+    PAGE_STEPS,
+    PANEL,
+    PANEL_VECTORS,
+    STEP_BYTES,
+    STREAMING,
+    TILE_ROWS,
+    TileCall,
+)
 from regard.kernels.cpu.vector import LANES, first_half, fma, from_integer_bits, high_bfloats, low_bfloats, second_half
 
 HALF_PANEL = PANEL // 2
 STRETCH = 512  # steps of a panel that stay in the level-2 cache while all of a block's rows pass by
-STREAMED_STRETCH = 128  # at least, when a few rows stream the weights: a page for each of a tile's streams
+STREAMED_STRETCH = 16 * PAGE_STEPS  # the same for few rows, which wait for memory: more pages at once come no faster
 WIDENED_STRETCH = 64  # the same for weights that are widened first, which stay in the level-1 cache
 MANY_TILES = 4  # in a block, from which arithmetic outlasts reading, and narrow weights are widened once for all
 
@@ -78,10 +87,8 @@ def multiply_panel(
     matrix = projection.matrix
     depth, tiles, stride = depth_of(matrix), ceil_div(count, TILE_ROWS), encoded_stride(matrix)
     widens = is_narrow(matrix) and tiles >= MANY_TILES
-    stretches = ceil_div(depth, WIDENED_STRETCH if widens else STRETCH)
-    if 1 < tiles < MANY_TILES:
-        stretches = max(1, depth // STREAMED_STRETCH)
-    done, stretch = 0, ceil_div(depth, stretches)
+    stretches = ceil_div(depth, STREAMED_STRETCH if tiles < MANY_TILES else WIDENED_STRETCH if widens else STRETCH)
+    done, stretch = 0, min(depth, ceil_div(depth, stretches * PAGE_STEPS) * PAGE_STEPS)
     _prefetch_columns(projection, panel)
     while done < depth:
         steps = min(stretch, depth - done)
@@ -90,6 +97,7 @@ def multiply_panel(
         ahead = at(weights, steps * STEP_BYTES)
         pace = ceil_div(steps * STEP_BYTES, tiles * turns)
         form, last = STREAMING if pace > CACHE_LINE else PANEL_VECTORS, done + steps == depth
+        stream_steps = PAGE_STEPS // 2 if steps % PAGE_STEPS else PAGE_STEPS
         if following and last:
             ahead = as_bytes(following)
         if widens:
@@ -105,7 +113,7 @@ def multiply_panel(
                 rows, form, left, stride, weights, turns, start, start_stride, sums, STEP_BYTES, ahead, pace
             )
             call_address(tile, call)
-            ahead = at(ahead, turns * pace // STREAMS if form == STREAMING else turns * pace)
+            ahead = at(ahead, pace * (stream_steps if form == STREAMING else turns))
             if last:
                 _finish(projection, panel, sums, at(block, top), rows, rows_from(out, top), rows_from(residual, top))
         done += steps
@@ -213,4 +221,4 @@ def linear(call: LinearCall, worker: Ints) -> None:
                 projection, task % panels, count, block, room, out, residual, worker[AHEAD] if is_last else 0
             )
             if is_last:  # waiting goes on to fetch what comes after
-                worker[AHEAD] += min(depth_of(projection.matrix), STREAMED_STRETCH) * STEP_BYTES
+                worker[AHEAD] += min(depth_of(projection.matrix), STREAMED_STRETCH // 2) * STEP_BYTES

@@ -25,13 +25,12 @@ PANEL_VECTORS = PANEL // LANES
 STEP_BYTES = 4 * PANEL  # one word of each of a panel's columns
 
 # A tile's `form` is its number of columns in sixteens, from 1 to PANEL_VECTORS, or one of three full-width forms.
-STREAMING = PANEL_VECTORS + 1  # prefetches four lines at each step, not one, from each of STREAMS places in turn
+STREAMING = PANEL_VECTORS + 1  # prefetches four lines at each step, not one: see `_Tile.stream`
 WISHFUL = PANEL_VECTORS + 2  # `ahead` is a list of the addresses to prefetch, which is `pace` long
 LISTED = PANEL_VECTORS + 3  # takes only the `depth` steps that are listed, as 32-bit numbers, at `start_stride`
 LISTED_ROWS = 4  # at most
-# A core's own prefetcher follows one stream in each page, so reading several pages at once draws more from memory.
-# It heeds only requests for the level-1 cache.
-STREAMS = 8
+PAGE_BYTES = 4096
+PAGE_STEPS = PAGE_BYTES // STEP_BYTES
 
 
 class TileCall(NamedTuple):
@@ -166,12 +165,12 @@ class _Tile:
                 stride = builder.ashr(stride, I64(63))
             return self.pointer(name, self.sums, (I64(row), stride), (I64(column), I64(width)))
 
-        initial = {place: builder.load(cell("start", *place), align=4) for place in cells}
+        initial = {at: builder.load(cell("start", *at), align=4) for at in cells}
         before, loop, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
         builder.branch(loop)
         builder.position_at_end(loop)
-        turn = builder.phi(I64)
-        carried = {place: builder.phi(self.sums) for place in cells}
+        turn, place = builder.phi(I64), builder.phi(I64)
+        carried = {at: builder.phi(self.sums) for at in cells}
         sums, step = dict(carried), turn
         if self.form == LISTED:
             step = builder.zext(builder.load(self.pointer("start_stride", I32, (turn, I64(4)))), I64)
@@ -180,31 +179,46 @@ class _Tile:
                 left = self.left(row, step, part)
                 for column, right in zip(columns, weights, strict=True):
                     sums[row, column] = self.accumulate(sums[row, column], left, right)
-        self.prefetch(turn, [column * width for column in columns])
-        following = builder.add(turn, I64(1))
-        for phi, first, later in [(turn, I64(0), following), *((carried[c], initial[c], sums[c]) for c in cells)]:
+        offsets, following, next_place = [column * width for column in columns], builder.add(turn, I64(1)), place
+        if self.form == STREAMING:
+            next_place = self.stream(place, offsets, rows)
+        elif 0 in offsets:
+            self.prefetch(turn)
+        counters = (turn, I64(0), following), (place, I64(0), next_place)
+        for phi, first, later in [*counters, *((carried[c], initial[c], sums[c]) for c in cells)]:
             phi.add_incoming(first, before)
             phi.add_incoming(later, loop)
         builder.cbranch(builder.icmp_signed("<", following, self.arguments["depth"]), loop, after)
         builder.position_at_end(after)
-        for place in cells:
-            builder.store(sums[place], cell("out", *place), align=4)
+        for at in cells:
+            builder.store(sums[at], cell("out", *at), align=4)
 
-    def prefetch(self, turn: Any, offsets: list[int]) -> None:
-        """Each strip fetches the lines that match its own columns, which start at these offsets."""
+    def prefetch(self, turn: Any) -> None:
         if self.form == WISHFUL:
             within = self.builder.icmp_signed("<", turn, self.arguments["pace"])
             wish = self.pointer("ahead", I8.as_pointer(), (self.builder.select(within, turn, I64(0)), I64(8)))
-            if 0 in offsets:
-                emit_prefetch(self.builder, self.builder.load(wish))
-        elif self.form == STREAMING:
-            place, stream = self.builder.udiv(turn, I64(STREAMS)), self.builder.urem(turn, I64(STREAMS))
-            gap = self.builder.mul(self.arguments["depth"], I64(STEP_BYTES // STREAMS))
-            first = self.pointer("ahead", I8, (place, self.arguments["pace"]), (stream, gap))
-            for line in filter(offsets.__contains__, range(0, STEP_BYTES, CACHE_LINE)):
-                emit_prefetch(self.builder, self.builder.gep(first, [I64(line)]), level=1)
-        elif self.form >= PANEL_VECTORS and 0 in offsets:
+            emit_prefetch(self.builder, self.builder.load(wish))
+        elif self.form >= PANEL_VECTORS:
             emit_prefetch(self.builder, self.pointer("ahead", I8, (turn, self.arguments["pace"])))
+
+    def stream(self, place: Any, offsets: list[int], rows: int) -> Any:
+        """Prefetches from each page of the next stretch in turn, and returns the place to go on from.
+
+        A core's own prefetcher follows a stream in each page, so several at once draw a quarter more from memory. It
+        heeds only requests for the level-1 cache. With few rows there is time to change page at every line.
+        Where the stretch is no whole number of pages, each half of a page is a stream.
+        """
+        builder, hop = self.builder, CACHE_LINE if rows <= 2 else 2 * CACHE_LINE
+        size = builder.mul(self.arguments["depth"], I64(STEP_BYTES))
+        is_odd = builder.icmp_signed("!=", builder.urem(self.arguments["depth"], I64(PAGE_STEPS)), I64(0))
+        gap = builder.select(is_odd, I64(PAGE_BYTES // 2), I64(PAGE_BYTES))
+        back = builder.sub(size, builder.udiv(self.arguments["pace"], I64(STEP_BYTES // hop)))
+        for first in range(0, STEP_BYTES, hop):
+            for line in filter(offsets.__contains__, range(first, first + hop, CACHE_LINE)):  # each strip has its share
+                emit_prefetch(builder, self.pointer("ahead", I8, (place, I64(1)), (I64(line - first), I64(1))), level=1)
+            place = builder.add(place, gap)
+            place = builder.select(builder.icmp_signed("<", place, size), place, builder.sub(place, back))
+        return place
 
     def pointer(self, name: str, kind: Any, *offsets: tuple[Any, Any]) -> Any:
         address = self.arguments[name]
