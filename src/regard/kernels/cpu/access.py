@@ -156,7 +156,7 @@ def transpose(_: Any, addresses: Any, offset: Any, target: Any, target_stride: A
     """Transposes a square of 16 x 16 words, whose rows lie `offset` bytes past each of sixteen addresses."""
 
     def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
-        rows = _scattered(builder, *values[:2], ir.VectorType(F32, LANES))
+        rows = _scattered(builder, values[0], values[1], ir.VectorType(F32, LANES))
         for bit in (8, 4, 2, 1):  # each round swaps one bit of the row number with that bit of the lane number
             low = [LANES + lane - bit if lane & bit else lane for lane in range(LANES)]
             high = [pick + bit for pick in low]
@@ -175,7 +175,7 @@ def transpose_pairs(_: Any, addresses: Any, offset: Any, firsts: Any, seconds: A
 
     def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
         pairs = ir.VectorType(I64, LANES)(None)
-        for row, pair in enumerate(_scattered(builder, *values[:2], I64)):
+        for row, pair in enumerate(_scattered(builder, values[0], values[1], I64)):
             pairs = builder.insert_element(pairs, pair, I32(row))
         words = builder.bitcast(pairs, ir.VectorType(F32, 2 * LANES))
         for word, target in enumerate(values[2:]):
