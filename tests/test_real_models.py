@@ -38,7 +38,7 @@ def test_text_models(name):
     np.testing.assert_allclose(scores, expected[range(len(tokens) - 1), tokens[1:]], atol=1e-3)
     for precision in ("bfloat16", "int8"):
         actual = regard.load(name, precision).logits(tokens, source).log_softmax(-1)
-        assert (expected.exp() * (expected - actual)).sum(-1).mean() < 0.01
+        assert (expected.exp() * (expected - actual)).sum(-1).mean() < 0.01 * tiny.INT8_SLACK
 
 
 def test_sentence_embeddings():
@@ -51,7 +51,7 @@ def test_sentence_embeddings():
     pooled = torch.cat([reference(**tokenizer(text, return_tensors="pt")).last_hidden_state.mean(1) for text in texts])
     expected = torch.nn.functional.normalize(pooled).detach().numpy()
     np.testing.assert_allclose(regard.load(name).embed(texts), expected, atol=1e-5)
-    assert (regard.load(name, "int8").embed(texts) * expected).sum(1).min() > 0.998
+    assert (regard.load(name, "int8").embed(texts) * expected).sum(1).min() > 1 - 0.002 * tiny.INT8_SLACK
 
 
 def test_a_users_text_is_never_a_control_token():

@@ -32,7 +32,8 @@ def test_int4_multiplies_by_the_very_matrix_that_it_would_save(seed, rows, input
     x[:, 0], options = 1, {"gated": gated, "rectified": sparsity is not None}
     saved = Weights("int4", isa.chosen(), 2).rounded(weight, "int4", options["rectified"])
     actual = kernel("linear", x, Parameter(weight), precision="int4", **options)
-    assert relative_error(actual, plain("linear", x, saved.values(), **options)) < 0.025  # the inputs are in int8
+    allowed = 0.05 if isa.chosen().saturates else 0.025  # the inputs are in seven bits, or in eight
+    assert relative_error(actual, plain("linear", x, saved.values(), **options)) < allowed
     assert torch.equal(actual[-1:], kernel("linear", x[-1:], Parameter(weight), precision="int4", **options))
     np.testing.assert_array_equal(levels_of(nibbles_of(saved.levels)), saved.levels)
 

@@ -4,6 +4,9 @@ import tokenizers
 import torch
 import transformers as hf
 
+from regard.kernels.cpu import isa
+
+INT8_SLACK = 1.5 if isa.chosen().saturates else 1  # on errors, where rounding gives up half a bit
 VOCABULARY, END = 300, 1
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
