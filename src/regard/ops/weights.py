@@ -183,6 +183,7 @@ class Weights:
             whole=product.is_whole,
             tile=tile_address(product, self.isa),
             wide_tile=tile_address(_WIDE[product], self.isa) if product.widens else 0,
+            hops=self.isa.hops,
             byte_zero=middle if self.isa.unsigned_bytes and not rectified else 0,
             byte_peak=2 * middle - 1 if self.isa.unsigned_bytes and rectified else middle - 1,
             saturates=self.isa.saturates and product is Product.BYTE,

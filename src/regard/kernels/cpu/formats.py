@@ -45,6 +45,7 @@ class Matrix(NamedTuple):
     whole: int  # whether they are integers. Two bytes are then an int16
     tile: int
     wide_tile: int  # for weights that have been widened to the rows' format beforehand
+    hops: int  # whether its tiles prefetch from several pages at once
     byte_zero: int  # the byte for an input of zero
     byte_peak: int  # and how far from it the largest input lies
     saturates: int  # see `extent`

@@ -3,7 +3,7 @@
 import functools
 import os
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import llvmlite.binding as llvm
@@ -21,6 +21,7 @@ class InstructionSet:
     accumulators: int  # registers that a tile may fill with sums
     byte_dot: Literal["vnni", "pairs", "sdot", "portable"]
     bfloat_dot: bool = False
+    hops: bool = False  # whether memory comes faster from several pages at once than in one stream
 
     @property
     def unsigned_bytes(self) -> bool:
@@ -62,7 +63,8 @@ def available() -> tuple[InstructionSet, ...]:
         present = set()
     if MACHINE == "aarch64":
         present |= {"neon", "dotprod"} if platform.system() == "Darwin" else {"neon"}
-    return tuple(isa for isa in INSTRUCTION_SETS if present.issuperset(isa.features))
+    is_intel = MACHINE == "x86_64" and "sse4a" not in present  # only AMD has that, and hopping costs it 30%
+    return tuple(replace(isa, hops=is_intel) for isa in INSTRUCTION_SETS if present.issuperset(isa.features))
 
 
 def chosen() -> InstructionSet:

@@ -97,7 +97,9 @@ def multiply_panel(
         ahead = at(weights, steps * STEP_BYTES)
         pace = ceil_div(steps * STEP_BYTES, tiles * turns)
         form, last = STREAMING if pace > CACHE_LINE else PANEL_VECTORS, done + steps == depth
-        stream_steps = PAGE_STEPS // 2 if steps % PAGE_STEPS else PAGE_STEPS
+        stream_steps = turns
+        if matrix.hops and form == STREAMING:
+            stream_steps = PAGE_STEPS // 2 if steps % PAGE_STEPS else PAGE_STEPS
         if following and last:
             ahead = as_bytes(following)
         if widens:
@@ -113,7 +115,7 @@ def multiply_panel(
                 rows, form, left, stride, weights, turns, start, start_stride, sums, STEP_BYTES, ahead, pace
             )
             call_address(tile, call)
-            ahead = at(ahead, pace * (stream_steps if form == STREAMING else turns))
+            ahead = at(ahead, pace * stream_steps)
             if last:
                 _finish(projection, panel, sums, at(block, top), rows, rows_from(out, top), rows_from(residual, top))
         done += steps

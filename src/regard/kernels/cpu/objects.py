@@ -67,7 +67,7 @@ def _target_machine(isa: InstructionSet) -> Any:
 
 @functools.cache
 def _build_key(isa: InstructionSet) -> str:
-    digest = hashlib.sha256(repr((llvm.get_process_triple(), _processor(isa))).encode())
+    digest = hashlib.sha256(repr((llvm.get_process_triple(), _processor(isa), isa)).encode())
     digest.update(f"{version('numba')} {version('llvmlite')}".encode())
     folder = Path(__file__).parent
     for source in sorted([*folder.rglob("*.py"), *folder.parent.glob("*.py")]):

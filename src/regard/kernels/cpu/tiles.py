@@ -25,7 +25,7 @@ PANEL_VECTORS = PANEL // LANES
 STEP_BYTES = 4 * PANEL  # one word of each of a panel's columns
 
 # A tile's `form` is its number of columns in sixteens, from 1 to PANEL_VECTORS, or one of three full-width forms.
-STREAMING = PANEL_VECTORS + 1  # prefetches four lines at each step, not one: see `_Tile.stream`
+STREAMING = PANEL_VECTORS + 1  # prefetches four lines at each step, not one: see `_Tile.hop`
 WISHFUL = PANEL_VECTORS + 2  # `ahead` is a list of the addresses to prefetch, which is `pace` long
 LISTED = PANEL_VECTORS + 3  # takes only the `depth` steps that are listed, as 32-bit numbers, at `start_stride`
 LISTED_ROWS = 4  # at most
@@ -180,10 +180,10 @@ class _Tile:
                 for column, right in zip(columns, weights, strict=True):
                     sums[row, column] = self.accumulate(sums[row, column], left, right)
         offsets, following, next_place = [column * width for column in columns], builder.add(turn, I64(1)), place
-        if self.form == STREAMING:
-            next_place = self.stream(place, offsets, rows)
-        elif 0 in offsets:
-            self.prefetch(turn)
+        if self.form == STREAMING and self.isa.hops:
+            next_place = self.hop(place, offsets, rows)
+        else:
+            self.prefetch(turn, offsets)
         counters = (turn, I64(0), following), (place, I64(0), next_place)
         for phi, first, later in [*counters, *((carried[c], initial[c], sums[c]) for c in cells)]:
             phi.add_incoming(first, before)
@@ -193,18 +193,20 @@ class _Tile:
         for at in cells:
             builder.store(sums[at], cell("out", *at), align=4)
 
-    def prefetch(self, turn: Any) -> None:
-        if self.form == WISHFUL:
+    def prefetch(self, turn: Any, offsets: list[int]) -> None:
+        """Each strip fetches the lines that match its own columns, which start at these offsets."""
+        if self.form == WISHFUL and 0 in offsets:
             within = self.builder.icmp_signed("<", turn, self.arguments["pace"])
             wish = self.pointer("ahead", I8.as_pointer(), (self.builder.select(within, turn, I64(0)), I64(8)))
             emit_prefetch(self.builder, self.builder.load(wish))
-        elif self.form >= PANEL_VECTORS:
-            emit_prefetch(self.builder, self.pointer("ahead", I8, (turn, self.arguments["pace"])))
+        lines = {STREAMING: STEP_BYTES // CACHE_LINE, PANEL_VECTORS: 1, LISTED: 1}.get(self.form, 0)
+        for line in filter(offsets.__contains__, range(0, lines * CACHE_LINE, CACHE_LINE)):
+            emit_prefetch(self.builder, self.pointer("ahead", I8, (turn, self.arguments["pace"]), (I64(line), I64(1))))
 
-    def stream(self, place: Any, offsets: list[int], rows: int) -> Any:
+    def hop(self, place: Any, offsets: list[int], rows: int) -> Any:
         """Prefetches from each page of the next stretch in turn, and returns the place to go on from.
 
-        A core's own prefetcher follows a stream in each page, so several at once draw a quarter more from memory. It
+        Intel's own prefetcher follows a stream in each page, so several at once draw a quarter more from memory. It
         heeds only requests for the level-1 cache. With few rows there is time to change page at every line.
         Where the stretch is no whole number of pages, each half of a page is a stream.
         """
