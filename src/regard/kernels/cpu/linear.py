@@ -24,7 +24,7 @@ from regard.kernels.cpu.blocks import (
     listed_steps,
     step_list,
 )
-from regard.kernels.cpu.formats import BYTE, NIBBLE
+from regard.kernels.cpu.formats import BYTE, NIBBLE, Matrix
 from regard.kernels.cpu.functions import GELU, activate, rough_gelu
 from regard.kernels.cpu.kernel import Floats, Ints, Kernel, inline
 from regard.kernels.cpu.machine import (
@@ -55,6 +55,7 @@ HALF_PANEL = PANEL // 2
 STRETCH = 512  # steps of a panel that stay in the level-2 cache while all of a block's rows pass by
 STREAMED_STRETCH = 16 * PAGE_STEPS  # the same for few rows, which wait for memory: more pages at once come no faster
 WIDENED_STRETCH = 64  # the same for weights that are widened first, which stay in the level-1 cache
+STREAM_LEAD = 4096  # bytes by which one stream of prefetches runs ahead, when each weight is used only once
 MANY_TILES = 4  # in a block, from which arithmetic outlasts reading, and narrow weights are widened once for all
 
 # Places in a thread's scratch, in floats, after the encoded block.
@@ -67,6 +68,11 @@ class LinearCall(NamedTuple):
     projection: Projection
     out: Rows
     residual: Rows  # may be null
+
+
+@inline
+def _streams_once(matrix: Matrix, count: int) -> bool:
+    return count <= TILE_ROWS and not matrix.hops
 
 
 @inline
@@ -100,7 +106,9 @@ def multiply_panel(
         stream_steps = turns
         if matrix.hops and form == STREAMING:
             stream_steps = PAGE_STEPS // 2 if steps % PAGE_STEPS else PAGE_STEPS
-        if following and last:
+        if _streams_once(matrix, count):
+            ahead = at(weights, STREAM_LEAD)
+        elif following and last:
             ahead = as_bytes(following)
         if widens:
             _widen(as_floats(weights), matrix.weight_format, steps, at(room, WIDENED))
@@ -222,5 +230,5 @@ def linear(call: LinearCall, worker: Ints) -> None:
             multiply_panel(
                 projection, task % panels, count, block, room, out, residual, worker[AHEAD] if is_last else 0
             )
-            if is_last:  # waiting goes on to fetch what comes after
+            if is_last and not _streams_once(projection.matrix, count):  # waiting goes on to fetch what comes after
                 worker[AHEAD] += min(depth_of(projection.matrix), STREAMED_STRETCH // 2) * STEP_BYTES
