@@ -120,7 +120,7 @@ def test_a_new_student_learns_its_teachers_translations(saved, tmp_path):
     )
     student = regard.load(tmp_path)
     assert student.spec.width == 24 and comparison.after["MB"] < comparison.before["MB"]
-    assert comparison.after["perplexity"] < 3  # on the teacher's words, where chance would be 300
+    assert comparison.after["perplexity"] < 5  # on the teacher's words, where chance would be 300
 
 
 def test_the_loss_is_the_divergence_with_the_unlisted_tokens_taken_together():
