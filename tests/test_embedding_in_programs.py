@@ -87,7 +87,7 @@ def test_a_long_pass_returns_to_python_after_each_kernel(saved, monkeypatch):
     model, programs, run = regard.load(saved("gpt2")[1]), [], team.Program.run
     expected = model.score("one two three")
     monkeypatch.setattr(tape, "LONG_PASS", 0)
-    monkeypatch.setattr(team.Program, "run", lambda self: programs.append(run(self)))
+    monkeypatch.setattr(team.Program, "run", lambda *arguments: programs.append(run(*arguments)))
     assert model.score("one two three") == expected and len(programs) > 10
 
 

@@ -85,6 +85,7 @@ class Model(Tasks):
     def runtime(self) -> Runtime:
         """What the tasks run on, made anew wherever the old one could be stale."""
         if self._process != os.getpid():  # another thread may have been mid-step at the fork
+            self._weights[0].lock = threading.RLock()
             self._process, self._lock, self._runtime = os.getpid(), threading.Lock(), self._new_runtime()
         if not self._lent:
             return self._runtime

@@ -61,6 +61,11 @@ class Scheduler:
         """How many of the decoder's tokens the budget has room for, beside one source."""
         return (self._budget.cache - pages_for(source_length) * self._source_page_bytes) // self._page_bytes * PAGE
 
+    def is_filled_by(self, jobs: Sequence[Job], more_wait: bool) -> bool:
+        """Whether the jobs, or those that wait, have rows for a full step, and the cache has room for one."""
+        rows, worst = sum(job.search.rows for job in jobs), sum(map(self._worst, jobs))
+        return (more_wait or rows >= self._max_rows) and worst * self._max_rows <= self._budget.cache * rows
+
     def submit(self, jobs: Sequence[Job]) -> None:
         """Queues all of the jobs or none. Any thread may call this."""
         if self._budget.preempts and (most := max(map(self._worst, jobs), default=0)) > self._budget.cache:

@@ -187,7 +187,7 @@ class Probe:
         """What generates with these heads off. Its module is a twin on the same weights, so no other call notices."""
         if not heads or "generate" not in self.runtime.abilities:
             return self.runtime
-        with self.runtime.engine.passes():
+        with self.runtime.engine.passes(), self.runtime.engine.weights.lock:
             twin = copy.deepcopy(self.module, {id(parameter): parameter for parameter in self.module.parameters()})
         layers = dict(attention_layers(twin))
         for kind, layer, head in heads:
@@ -199,7 +199,7 @@ class Probe:
     def kernels(self) -> Iterator[Backend]:
         """Sole use of the model, with its ops sent to the kernels and its weights as they are deployed."""
         backend = CpuBackend(Tape(self.runtime.engine.weights))
-        with self.runtime.engine.passes(), torch.no_grad(), using(backend):
+        with self.runtime.engine.passes(), self.runtime.engine.weights.lock, torch.no_grad(), using(backend):
             yield backend
 
     def run(

@@ -268,3 +268,10 @@ def is_hooked(module: nn.Module) -> bool:
     kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
     is_global = any(getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
     return is_global or any(getattr(part, kind) for part in module.modules() for kind in kinds)
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether it has no variant, experts or layer of the user's, which may do tensor work outside the ops."""
+    packages = {type(part).__module__.rpartition(".")[0] for part in module.modules()}
+    has_experts = any(isinstance(part, Experts) for part in module.modules())
+    return packages <= {__package__, "torch.nn.modules"} and not has_experts

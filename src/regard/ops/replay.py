@@ -21,7 +21,7 @@ def run_eagerly(function: Function, weights: AnyWeights, inputs: Sequence[Input]
     if isinstance(weights, GpuWeights):
         with weights.working():
             return weights.gpu.fetch(start_eagerly(function, weights, inputs))()
-    with torch.no_grad(), using(CpuBackend(Tape(weights))):
+    with weights.lock, torch.no_grad(), using(CpuBackend(Tape(weights))):
         return [output.numpy() for output in function(*(torch.from_numpy(as_array(item)) for item in inputs))]
 
 
@@ -57,7 +57,7 @@ class _Record:
         self._counts = np.zeros(len(examples), np.int64)
         self._inputs = [np.zeros((rows, *item.shape[1:]), item.dtype) for item in map(as_array, examples)]
         tensors = [recording.input(buffer, self._counts[at : at + 1]) for at, buffer in enumerate(self._inputs)]
-        with torch.no_grad(), using(CpuBackend(recording)), Watch():
+        with weights.lock, torch.no_grad(), using(CpuBackend(recording)), Watch():
             outputs = function(*tensors)
         self._outputs = [(output.numpy(), recording.count(output)) for output in outputs]
 

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from regard.kernels.cpu.kernel import Kernel
 from regard.kernels.cpu.memory import allocate
-from regard.kernels.cpu.team import Launch, Program
+from regard.kernels.cpu.team import Crew, Launch, Program
 from regard.ops.dispatch import is_inside_op
 from regard.ops.layout import Outline, Segments
 from regard.ops.weights import Weights
@@ -141,7 +141,7 @@ class Recording(Tape):
     def play(self, rows: int) -> None:
         """Runs the record. Python sees Ctrl-C only between programs, so a long pass goes a kernel at a time."""
         for program in self._whole if rows * max(self._streamed, rows << 13) < LONG_PASS else self._piecemeal:
-            program.run()
+            program.run(Crew.current())
 
 
 def _leaves(item: Any) -> Iterator[Any]:

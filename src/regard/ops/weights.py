@@ -1,6 +1,7 @@
 """A model's matrices, packed once into the panels that the CPU kernels read."""
 
 import functools
+import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
@@ -70,6 +71,9 @@ class Weights:
         self._matrices: dict[tuple[Tensor, bool, bool], Matrix] = {}
         self._is_peaked = is_peaked
         self._previews: dict[tuple[Tensor, Product], Matrix] = {}
+        self.lock = (
+            threading.RLock()
+        )  # for running the module, which packs and compiles as it goes. A replay needs none
         self._tables: dict[Tensor, packing.Table] = {}
 
     def run(self, kernel: Kernel, call: tuple[Any, ...]) -> None:

@@ -10,6 +10,7 @@ import scipy  # which imports `special` only once it is used
 
 from regard.data.batches import batches
 from regard.data.words import check_text
+from regard.engine.passes import Passes
 from regard.errors import RegardError
 from regard.spec.part import checked
 from regard.tasks.embed import embed, embed_each, unit
@@ -78,16 +79,15 @@ def classify(
 
 def logits(runtime: Runtime, windows: Iterable[Window]) -> Iterator[Vectors]:
     """The classifier's, a batch at a time."""
-    for batch in batches(windows, runtime.engine.step_tokens, lambda window: len(window.tokens)):
+
+    def of_batch(passes: Passes, batch: list[Window]) -> Vectors:
         sequences = [window.tokens for window in batch]
-        types = [window.types or [0] * len(window.tokens) for window in batch]
-        with runtime.engine.passes() as passes:
-            if runtime.spec.kind == "encoder-decoder":  # its decoder reads the text again, a step behind
-                start = [runtime.usage.start_token or 0]
-                rows = passes.classify([start + tokens[:-1] for tokens in sequences], sources=sequences)
-            else:
-                rows = passes.classify(sequences, types)
-        yield rows
+        if runtime.spec.kind == "encoder-decoder":  # its decoder reads the text again, a step behind
+            start = [runtime.usage.start_token or 0]
+            return passes.classify([start + tokens[:-1] for tokens in sequences], sources=sequences)
+        return passes.classify(sequences, [window.types or [0] * len(window.tokens) for window in batch])
+
+    return runtime.engine.in_passes(of_batch, windows, lambda window: len(window.tokens))
 
 
 def _each_ranked(

@@ -7,8 +7,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from regard.data.batches import batches
 from regard.data.words import check_text
+from regard.engine.passes import Passes
 from regard.errors import RegardError
 from regard.spec.part import checked
 from regard.tasks.classify import Label
@@ -38,9 +38,8 @@ def fill_mask(runtime: Runtime, texts: Iterable[str], top: int = 5) -> Iterator[
         runtime.spec.last_stack.check_length(len(tokens), "A text")
         return tokens
 
-    def filled(batch: list[list[int]]) -> Iterator[list[list[Label]]]:
-        with runtime.engine.passes() as passes:
-            tokens, logprobs = (array.tolist() for array in passes.predict(batch, mask, top))
+    def filled(passes: Passes, batch: list[list[int]]) -> Iterator[list[list[Label]]]:
+        tokens, logprobs = (array.tolist() for array in passes.predict(batch, mask, top))
         gaps = (
             [
                 Label(controls.get(token) or tokenizer.decode([token]).strip(" "), math.exp(logprob))
@@ -50,4 +49,4 @@ def fill_mask(runtime: Runtime, texts: Iterable[str], top: int = 5) -> Iterator[
         )
         return ([next(gaps) for _ in range(sequence.count(mask))] for sequence in batch)
 
-    return (gaps for batch in batches(map(tokens_of, texts), runtime.engine.step_tokens, len) for gaps in filled(batch))
+    return (gaps for batch in runtime.engine.in_passes(filled, map(tokens_of, texts), len) for gaps in batch)

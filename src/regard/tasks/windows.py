@@ -4,7 +4,6 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from regard import nn, spec
 from regard.data.batches import batches
 from regard.data.words import check_text
+from regard.engine.crews import side_by_side
 from regard.engine.passes import Signal
 from regard.errors import RegardError
 from regard.tasks.runtime import Runtime
@@ -101,9 +101,7 @@ class Reader:
         """Decoding a photograph can take as long as the model does, so it too uses every thread."""
         threads = min(self._runtime.engine.weights.threads, MOST_DECODERS)
         for batch in batches(paths, 8 * threads):
-            with ThreadPoolExecutor(threads) as pool:
-                outcomes = list(pool.map(self._image, batch))
-            yield from outcomes
+            yield from list(side_by_side(threads, lambda _, path: self._image(path), batch))
 
     def _signals(self, items: Iterable[Any]) -> Iterator[list[Window] | RegardError]:
         kind = self._runtime.spec.inputs

@@ -1,4 +1,4 @@
-"""The process's one team of threads, and the programs that it runs."""
+"""The process's teams of threads, and the programs that they run."""
 
 import array
 import contextlib
@@ -6,7 +6,8 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +47,34 @@ class Launch(NamedTuple):
         return cls(kernel.address(isa, call), words(call), weights)
 
 
+class Halted(BaseException):
+    """Stops a crew as Ctrl-C stops the main thread."""
+
+
+class Crew(NamedTuple):
+    """One of several threads that run programs side by side, each with its own team and a share of the cores."""
+
+    number: int
+    busy: Sized  # the crews that still have work
+    halted: threading.Event
+
+    @staticmethod
+    def current() -> "Crew | None":
+        return _crew.get(None)
+
+    def take_over_thread(self) -> None:
+        _crew.set(self)
+
+    def share_of(self, threads: int) -> int:
+        if self.halted.is_set():
+            raise Halted
+        busy = len(self.busy)
+        return (threads + self.number % busy) // busy
+
+
+_crew = ContextVar[Crew]("regard_crew")
+
+
 class Program:
     """Kernel calls laid out as a table that compiled code walks, with no Python between them.
 
@@ -69,12 +98,12 @@ class Program:
             yield entry + tasks.HEADER_WORDS
             entry += self.table[entry + tasks.ENTRY_WORDS]
 
-    def run(self) -> None:
-        _team().run(self.address, self._threads)
+    def run(self, crew: Crew | None = None) -> None:
+        _team(crew.number if crew else 0).run(self.address, crew.share_of(self._threads) if crew else self._threads)
 
 
 class _Team:
-    """The calling thread and its helpers. All models share it: two spinning pools would halve each other."""
+    """The calling thread and its helpers. All models share the teams: two spinning pools would halve each other."""
 
     def __init__(self) -> None:
         self._take_part = tasks.take_part.callable(available()[0])
@@ -111,6 +140,10 @@ class _Team:
             self._lead()
 
 
-_team = functools.cache(_Team)
+@functools.cache
+def _team(_number: int) -> _Team:
+    return _Team()
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_team.cache_clear)  # threads do not survive a fork
