@@ -6,6 +6,7 @@ import resource
 import signal
 import sys
 import time
+from ctypes import c_double
 from dataclasses import dataclass
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -14,7 +15,7 @@ from benchmarks import machine
 from benchmarks.engines import Job, Outputs, Run
 
 _SHORTEST_ROUND = 1.0  # seconds; quicker work is repeated
-_LONGEST_ROUND = 180  # seconds, with loading; past this, an engine is taken to hang
+LONGEST_ROUND = 180  # seconds, with loading; past this, an engine is taken to hang
 
 
 class EngineError(Exception):
@@ -24,6 +25,7 @@ class EngineError(Exception):
 @dataclass(frozen=True)
 class Round:
     rate: float
+    seconds: float
     peak_bytes: int
     outputs: Outputs
 
@@ -32,25 +34,35 @@ class Worker:
     def __init__(self, job: Job, inputs: list[str]) -> None:
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(job, inputs, theirs), daemon=True)
+        self._rested = context.RawValue(c_double, 0.0)  # seconds, in all
+        self._process = context.Process(target=_serve, args=(job, inputs, theirs, self._rested), daemon=True)
         self._process.start()
         theirs.close()
+        self._stopped_at, self._spent = time.perf_counter(), 0.0
+        self.seconds = 0.0  # that the last round took
 
-    def time_round(self) -> Round:
-        """Time the inputs; the first round follows loading and a warm-up, which are not timed."""
+    def take_turn(self, seconds: float) -> Round | None:
+        """Go on with a round for so long, and return it once it is over. Loading and a warm-up are not timed."""
         assert self._process.pid is not None
         try:
+            if not self._spent:
+                self._connection.send(None)
+            start = time.perf_counter()
+            self._rested.value += start - self._stopped_at
             os.kill(self._process.pid, signal.SIGCONT)
-            self._connection.send(None)
-            if not self._connection.poll(_LONGEST_ROUND):
-                self._process.kill()
-                raise EngineError(f"it gave no answer in {_LONGEST_ROUND} s")
-            result: Round = self._connection.recv()
+            result: Round | None = self._connection.recv() if self._connection.poll(seconds) else None
+            # Even between rounds, since thread pools spin for a while after their work.
+            os.kill(self._process.pid, signal.SIGSTOP)
         except (EOFError, ConnectionError, ProcessLookupError):
             self._process.join()
             raise EngineError(f"its process ended with status {self._process.exitcode}") from None
-        # Thread pools spin for a while after their work, which would slow the next engine.
-        os.kill(self._process.pid, signal.SIGSTOP)
+        self._stopped_at = time.perf_counter()
+        self._spent += self._stopped_at - start
+        if result:
+            self.seconds, self._spent = result.seconds, 0.0
+        elif self._spent >= LONGEST_ROUND:
+            self._process.kill()
+            raise EngineError(f"it gave no answer in {LONGEST_ROUND} s")
         return result
 
     def close(self) -> None:
@@ -59,18 +71,24 @@ class Worker:
         self._connection.close()
 
 
-def _serve(job: Job, inputs: list[str], connection: Connection) -> None:
+def _serve(job: Job, inputs: list[str], connection: Connection, rested: c_double) -> None:
+    def clock() -> float:
+        """Stands still while the process is suspended, which may happen between any two of these readings."""
+        before, now, after = rested.value, time.perf_counter(), rested.value
+        return now - after if before == after else clock()
+
     run = _load(job)
     _warm_up(run, job, inputs)
     while True:
         connection.recv()
-        passes, start = 0, time.perf_counter()
-        while (seconds := time.perf_counter() - start) < _SHORTEST_ROUND:
+        passes, start = 0, clock()
+        while (seconds := clock() - start) < _SHORTEST_ROUND:
             outputs = _run_all(run, job, inputs, job.row.new_tokens)
             passes += 1
         if job.row.continues_prompts and any(len(tokens) != job.row.new_tokens for tokens in outputs):
             raise RuntimeError(f"{job.setting.engine} did not generate exactly {job.row.new_tokens} tokens")
-        connection.send(Round(passes * len(inputs) * job.row.units_per_input / seconds, _peak_bytes(), outputs))
+        rate = passes * len(inputs) * job.row.units_per_input / seconds
+        connection.send(Round(rate, seconds, _peak_bytes(), outputs))
 
 
 def _load(job: Job) -> Run:
