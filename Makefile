@@ -26,8 +26,8 @@ benchmark: .venv/installed-benchmarks
 
 lock: $(BIN)/python
 	$(BIN)/python -m venv --clear build/lock
-	build/lock/bin/pip install --quiet 'torch==2.13.0' '.[dev]'
-	{ echo '# Written by `make lock`.'; build/lock/bin/pip freeze --exclude regard | sed 's/+cpu$$//'; } > requirements.lock
+	build/lock/bin/pip install --quiet '.[dev]'
+	{ echo '# Written by `make lock`.'; build/lock/bin/pip freeze --exclude regard; } > requirements.lock
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -151,7 +151,11 @@ def glossary(news: News) -> None:
     with ThreadPoolExecutor(32) as pool:  # each line has its own glossary, and calls from threads share batches
         enforced = list(pool.map(lambda text, terms: news.translate(text, glossary=terms).text, sources, glossaries))
     print(f"{len(sources):,} lines have terms")
-    for name, texts in (("plain", plain), ("appended", list(map(appended, plain, targets))), ("glossary", enforced)):
+    for name, texts in (
+        ("plain", plain),
+        ("appended", list(map(appended, plain, targets, strict=True))),
+        ("glossary", enforced),
+    ):
         print(f"{name}: terms {share_present(texts, targets)}, BLEU {bleu(texts, references)}")
 
 
@@ -182,7 +186,7 @@ def constraints(news: News) -> None:
     plain, *others = median_seconds([lambda count=count: run(count) for count in phrases])
     print(f"{len(prompts)} lines, no phrases: {plain:.2f} s, BLEU {bleu(texts[0], references)}")
     for count, seconds in zip(list(phrases)[1:], others, strict=True):
-        glued = list(map(appended, texts[0], phrases[count]))
+        glued = list(map(appended, texts[0], phrases[count], strict=True))
         print(
             f"up to {count}: {seconds / plain:.2f} times as long, "
             f"phrases {share_present(texts[count], phrases[count])}, "

@@ -166,7 +166,7 @@ def tokens(data: Path) -> Iterator[Line]:
     for name in MODELS:
         if tokenizer := regard.load(name).tokenizer:
             expected = transformers.AutoTokenizer.from_pretrained(name)(lines).input_ids
-            yield name, f"{sum(map(list.__eq__, tokenizer.encode(lines), expected)):,} of {len(lines):,}"
+            yield name, f"{sum(map(list.__eq__, tokenizer.encode(lines), expected, strict=True)):,} of {len(lines):,}"
 
 
 def marian(data: Path) -> Iterator[Line]:
@@ -200,7 +200,7 @@ def summaries(data: Path) -> Iterator[Line]:
     texts = [article["text"] for article in _articles(data)[:1]]
     expected = [reference.generate(**tokenizer(text, return_tensors="pt"))[0, 1:].tolist() for text in texts]
     ours = [output.tokens for output in regard.load(BART_CNN).generate(texts)]
-    yield f"{BART_CNN}: same summaries", f"{sum(map(list.__eq__, ours, expected))} of {len(texts)}"
+    yield f"{BART_CNN}: same summaries", f"{sum(map(list.__eq__, ours, expected, strict=True))} of {len(texts)}"
 
 
 def transcripts(data: Path) -> Iterator[Line]:

@@ -29,7 +29,7 @@ def proc_field(file: str, name: str) -> str:
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def instruction_sets() -> list[str]:

@@ -69,7 +69,7 @@ class Results:
         path.write_text(json.dumps(asdict(self), indent=1) + "\n")
 
     @classmethod
-    def load(cls, path: Path) -> "Results":
+    def load(cls, path: Path) -> Results:
         saved = json.loads(path.read_text())
         results = cls(saved["machine"], saved["versions"], saved["ceilings"])
         for result in saved["rows"]:

@@ -53,7 +53,7 @@ class Worker:
             result: Round | None = self._connection.recv() if self._connection.poll(seconds) else None
             # Even between rounds, since thread pools spin for a while after their work.
             os.kill(self._process.pid, signal.SIGSTOP)
-        except (EOFError, ConnectionError, ProcessLookupError):
+        except EOFError, ConnectionError, ProcessLookupError:
             self._process.join()
             raise EngineError(f"its process ended with status {self._process.exitcode}") from None
         self._stopped_at = time.perf_counter()

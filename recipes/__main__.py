@@ -69,7 +69,7 @@ def sst2(data: Path, out: Path) -> Scores:
     model = regard.train(recipe=HERE / "sst2.toml", data=sst2_table(data, out), out=out / "sst2")
     texts, labels = zip(*(line.split("\t") for line in list(read_lines(data / "sst2/dev.tsv"))[1:]), strict=True)
     guesses = [ranked[0].name for ranked in model.classify([text.strip() for text in texts])]
-    return {"dev accuracy": 100 * sum(map(str.__eq__, guesses, labels)) / len(labels)}
+    return {"dev accuracy": 100 * sum(map(str.__eq__, guesses, labels, strict=True)) / len(labels)}
 
 
 def _metrics(run: Path, kind: str) -> list[dict[str, float]]:

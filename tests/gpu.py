@@ -90,7 +90,7 @@ def _flash(query, key, value, query_bounds, key_bounds, most_queries, most_keys,
     assert (query_bounds.diff().max(), key_bounds.diff().max()) == (most_queries, most_keys)
     runs, (left, right) = [], (size if size >= 0 else most_keys + most_queries for size in window_size)
     splits = query_bounds.diff().tolist(), *[key_bounds.diff().tolist()] * 2
-    for q, k, v in zip(*map(torch.split, (query, key, value), splits), strict=True):
+    for q, k, v in zip(*map(torch.split, (query, key, value), splits, strict=True), strict=True):
         visible = torch.ones(len(q), len(k), dtype=torch.bool).tril(right).triu(-left)
         q, k, v = (x.transpose(0, 1) for x in (q, k, v))
         runs.append(torch.nn.functional.scaled_dot_product_attention(q, k, v, visible, scale=scale).transpose(0, 1))

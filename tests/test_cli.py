@@ -151,7 +151,7 @@ def test_evaluate_translation_and_compare(run, tmp_path):
     assert [facts["BLEU"], facts["baseline"]["BLEU"]] == [
         sacrebleu.corpus_bleu(each, [references]).score for each in lines
     ]
-    assert facts["difference"]["lines changed"] == len(facts["changes"]) == sum(map(str.__ne__, *lines))
+    assert facts["difference"]["lines changed"] == len(facts["changes"]) == sum(map(str.__ne__, *lines, strict=True))
     assert facts["difference"]["speed-up"] == facts["lines a second"] / facts["baseline"]["lines a second"]
 
 

@@ -125,7 +125,7 @@ def test_workers_fall_asleep_when_idle(saved):
     ],
 )
 def test_threads_follow_the_quota(tmp_path, monkeypatch, files, limit):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setattr(os, "process_cpu_count", lambda: 8)
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)

@@ -1,7 +1,6 @@
 """Sentence embeddings around a peer's bare encoder: tokenise, batch, pad, mean-pool and normalise."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +9,8 @@ from benchmarks.checkpoints import read_tokenizer
 from benchmarks.engines import Job, Outputs, Run
 from benchmarks.engines.batching import map_sorted
 
-Ids: TypeAlias = NDArray[np.int64]
-Floats: TypeAlias = NDArray[np.float32]
+type Ids = NDArray[np.int64]
+type Floats = NDArray[np.float32]
 
 
 def pad(batch: list[list[int]]) -> tuple[Ids, Ids]:

@@ -23,7 +23,7 @@ class Row:
         lengths = draws.integers(*self.lengths, self.sequences, endpoint=True)
         return [draws.integers(4, self.config["vocab_size"], length).tolist() for length in lengths]
 
-    def tiny(self) -> "Row":
+    def tiny(self) -> Row:
         config = self.config | {name: size for name, size in _TINY.items() if name in self.config}
         return replace(
             self, config=config, sequences=min(self.sequences, 3), lengths=(5, 8), new_tokens=min(self.new_tokens, 4)

@@ -57,7 +57,7 @@ def _download(name: str, patterns: list[str]) -> Path:
         return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=Patient))
     except errors.GatedRepoError:
         raise RegardError(f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+    except errors.RepositoryNotFoundError, errors.HFValidationError:
         raise RegardError(
             f"{name!r} is neither a folder nor a model that the hub will give. Check the spelling; "
             "for a private model, run `hf auth login`."
@@ -93,14 +93,14 @@ class Config:
         self._origin, self._defaults = origin, defaults or {}
 
     @classmethod
-    def read(cls, path: Path) -> "Config":
+    def read(cls, path: Path) -> Config:
         """An absent file reads as an empty object."""
         return cls(read_json(path) if path.exists() else {}, path.name)
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Config:
         return Config(self.values, self._origin, defaults)
 
-    def fixed(self, values: Mapping[str, Any]) -> "Config":
+    def fixed(self, values: Mapping[str, Any]) -> Config:
         """For a family in which these are no settings, whatever its config says."""
         return Config({**self.values, **values}, self._origin, self._defaults)
 
@@ -108,7 +108,7 @@ class Config:
         value, default = self.values.get(key), self._defaults.get(key, default)
         return default if value is None else checked(value, hint, f"{key} in {self._origin}")
 
-    def section(self, key: str) -> "Config":
+    def section(self, key: str) -> Config:
         return Config(self.values.get(key) or {}, f"{key} in {self._origin}")
 
     def choice(self, key: str, meanings: Mapping[Any, Any], default: Any = None) -> Any:

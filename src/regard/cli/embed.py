@@ -57,7 +57,7 @@ def embed(
     refusals.conclude(f" A refused file's row in {output} is NaN." if output else "")
 
 
-def _print_vectors(outcomes: Iterable[tuple[object, "Vectors | RegardError"]], refusals: Refusals) -> None:
+def _print_vectors(outcomes: Iterable[tuple[object, Vectors | RegardError]], refusals: Refusals) -> None:
     for item, outcome in outcomes:
         named = {"file": str(item)} if isinstance(item, Path) else {}
         if isinstance(outcome, RegardError):
@@ -67,7 +67,7 @@ def _print_vectors(outcomes: Iterable[tuple[object, "Vectors | RegardError"]], r
 
 
 def _rows(
-    outcomes: Iterable[tuple[object, "Vectors | RegardError"]], width: int, refusals: Refusals, names_files: bool
+    outcomes: Iterable[tuple[object, Vectors | RegardError]], width: int, refusals: Refusals, names_files: bool
 ) -> Iterator[bytes]:
     """Prints each image's name, since nothing else says which row it has."""
     import numpy as np

@@ -53,7 +53,7 @@ def translation(
 
     sides = read_parallel(texts, references, encoding)
 
-    def run(runtime: "Runtime") -> "Evaluation":
+    def run(runtime: Runtime) -> Evaluation:
         return evaluate_translation(runtime, *sides, source, target, {"beams": beams}, track)
 
     _report(run, model, precision, compare, device, threads, json)
@@ -127,7 +127,7 @@ def classification(
         examples = [(texts[0] if len(texts) == 1 else texts, label) for *texts, label in rows]
     inputs, truths = [item for item, _ in examples], [label for _, label in examples]
 
-    def run(runtime: "Runtime") -> "Evaluation":
+    def run(runtime: Runtime) -> Evaluation:
         return evaluate_classification(runtime, inputs, truths, zero_shot, template, track)
 
     _report(run, model, precision, compare, device, threads, json)
@@ -174,7 +174,7 @@ def summarization(
         *(record.values for record in labelled.summarised_texts(data, columns, encoding)), strict=True
     )
 
-    def run(runtime: "Runtime") -> "Evaluation":
+    def run(runtime: Runtime) -> Evaluation:
         return evaluate_summarization(runtime, texts, references, {"beams": beams, "max_tokens": max_tokens}, track)
 
     _report(run, model, precision, compare, device, threads, json)
@@ -200,14 +200,14 @@ def transcription(
     examples = list(labelled.described_files(data, columns, encoding))
     paths, truths = [path for path, _ in examples], [text for _, text in examples]
 
-    def run(runtime: "Runtime") -> "Evaluation":
+    def run(runtime: Runtime) -> Evaluation:
         return evaluate_transcription(runtime, paths, truths, language, track)
 
     _report(run, model, precision, compare, device, threads, json)
 
 
 def _report(
-    run: Callable[["Runtime"], "Evaluation"],
+    run: Callable[[Runtime], Evaluation],
     model: str,
     precision: arguments.PrecisionName | None,
     compare: arguments.PrecisionName | None,
@@ -217,11 +217,11 @@ def _report(
 ) -> None:
     from regard.tasks.evaluate import changes
 
-    def facts_of(evaluation: "Evaluation", name: str) -> dict[str, Any]:
+    def facts_of(evaluation: Evaluation, name: str) -> dict[str, Any]:
         speed = {evaluation.unit: evaluation.count, f"{evaluation.unit} a second": evaluation.rate}
         return {"precision": name, **evaluation.metrics, **speed}
 
-    def scored(name: arguments.PrecisionName | None) -> tuple["Evaluation", arguments.PrecisionName]:
+    def scored(name: arguments.PrecisionName | None) -> tuple[Evaluation, arguments.PrecisionName]:
         loaded = load(model, name, device, threads)
         return run(loaded.runtime), loaded.precision
 

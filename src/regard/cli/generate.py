@@ -78,7 +78,7 @@ def generate(
         note(f"(Could not write: {', '.join(map(repr, best.unmet))}.)")
 
 
-def print_stream(stream: "Stream") -> "Output":
+def print_stream(stream: Stream) -> Output:
     for piece in stream:
         print(piece, end="", flush=True)
     print()

@@ -20,7 +20,7 @@ class Inputs(NamedTuple):
     total: int | None  # for a progress bar
 
 
-def lines_or_images(runtime: "Runtime", files: list[Path] | None, encoding: str | None) -> Inputs:
+def lines_or_images(runtime: Runtime, files: list[Path] | None, encoding: str | None) -> Inputs:
     """A model with two towers reads either, and the files' names say which."""
     from regard.spec import Patches
 

@@ -127,7 +127,7 @@ def _refuse(options: Mapping[str, object], reason: str) -> None:
             raise RegardError(f"{name} {reason}.")
 
 
-def _print_answer(report: "Report") -> None:
+def _print_answer(report: Report) -> None:
     if report.output:
         show({"output": report.output.strip().replace("\n", "\\n")})
     show({"log-probability": report.logprob} if report.choices else report.labels)
@@ -139,7 +139,7 @@ def _print_answer(report: "Report") -> None:
         print(f"  {f'{token.label!r} {probability:.1%}':<26}{', '.join(rivals[:3])}")
 
 
-def _print_findings(findings: list["Finding"], diagnosis: "Diagnosis | None") -> None:
+def _print_findings(findings: list[Finding], diagnosis: Diagnosis | None) -> None:
     is_sound = all(finding.severity == "note" for finding in findings)
     print("", *["No fault was found."] * is_sound, *findings, sep="\n")
     if diagnosis and diagnosis.ranking:

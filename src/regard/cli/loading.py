@@ -23,6 +23,6 @@ def import_model(threads: int | None = None) -> None:
         torch.set_num_threads(threads)  # for the tensor work between the kernels
 
 
-def load(name: str, precision: PrecisionName | None, device: str | None, threads: int | None) -> "Model":
+def load(name: str, precision: PrecisionName | None, device: str | None, threads: int | None) -> Model:
     import_model(threads)
     return regard.load(name, precision, device, threads)

@@ -22,7 +22,7 @@ class Review:
         self._path, self._names_files = path, names_files
         self._flags, self._doubts = Counter[str](), list[tuple[str, "Doubt"]]()
 
-    def add(self, file: str, doubts: Iterable["Doubt"]) -> None:
+    def add(self, file: str, doubts: Iterable[Doubt]) -> None:
         for doubt in doubts:
             self._flags.update(doubt.flags)
             if self._path:

@@ -6,11 +6,9 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from regard.data.files import read_lines, replacing
-
-Item = TypeVar("Item")
 
 
 def note(message: str) -> None:
@@ -31,7 +29,7 @@ def writing(path: Path | None) -> Iterator[Callable[[str], object]]:
             yield lambda text: file.write(text.encode())
 
 
-def track(items: Iterable[Item], total: int | None) -> Iterator[Item]:
+def track[Item](items: Iterable[Item], total: int | None) -> Iterator[Item]:
     """The items, with a progress bar if a person is watching."""
     if not sys.stderr.isatty() or total == 1:
         yield from items

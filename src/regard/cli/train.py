@@ -44,7 +44,7 @@ def _check(recipe: Path | None, settings: dict[str, Any], json: bool) -> None:
     print(as_json({"notes": notes}) if json else "\n".join(notes))
 
 
-def _flag(field: "dataclasses.Field[Any]", hint: Any) -> inspect.Parameter:
+def _flag(field: dataclasses.Field[Any], hint: Any) -> inspect.Parameter:
     """With no default of its own, so that it outranks a recipe only if it is given."""
     kind = typing.get_args(hint)[0] if typing.get_origin(hint) in (typing.Union, types.UnionType) else hint
     kind = list[str] if typing.get_origin(kind) is tuple else kind

@@ -61,7 +61,7 @@ def _standard_input() -> Iterator[Path]:
         yield path
 
 
-def _print_json(transcriber: "Transcriber", names: list[Path], paths: list[Path], refusals: Refusals) -> None:
+def _print_json(transcriber: Transcriber, names: list[Path], paths: list[Path], refusals: Refusals) -> None:
     for name, outcome in zip(names, track(transcriber.transcripts(paths), len(paths)), strict=True):
         if isinstance(outcome, RegardError):
             refusals.add(outcome, name)
@@ -71,7 +71,7 @@ def _print_json(transcriber: "Transcriber", names: list[Path], paths: list[Path]
 
 
 def _print_lines(
-    transcriber: "Transcriber", names: list[Path], paths: list[Path], refusals: Refusals, times: bool
+    transcriber: Transcriber, names: list[Path], paths: list[Path], refusals: Refusals, times: bool
 ) -> None:
     from regard.tasks.transcribe import Segment
 

@@ -148,10 +148,10 @@ def _one_of_many(lines: Iterator[int], document: _Document, refusals: Refusals) 
 
 
 def _translated(
-    translator: "Translator",
+    translator: Translator,
     document: _Document,
     encoding: str | None,
-    journal: "Journal | None",
+    journal: Journal | None,
     doubts: Review,
     json: bool = False,
 ) -> Iterator[int]:
@@ -175,8 +175,8 @@ def _is_replaced(output: Path) -> bool:
 
 
 def _journal(
-    output: Path | None, is_folder: bool, translator: "Translator"
-) -> "contextlib.AbstractContextManager[Journal | None]":
+    output: Path | None, is_folder: bool, translator: Translator
+) -> contextlib.AbstractContextManager[Journal | None]:
     from regard.tasks.journal import journal_for
 
     if output and is_folder:

@@ -1,7 +1,7 @@
 """What a teacher answers to an example, and how far a student's answer lies from that."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ class Lesson(NamedTuple):
     def tokens(self) -> list[int]:
         return self.example.tokens
 
-    def drawn(self, draws: torch.Generator) -> "Lesson":
+    def drawn(self, draws: torch.Generator) -> Lesson:
         """With an answer drawn at random from this one. The squared gradients of those are the Fisher information."""
         if self.choices is None:
             noise = torch.randn(self.values.shape, generator=draws) * self.values.norm(dim=-1, keepdim=True)
@@ -40,14 +40,11 @@ class Lesson(NamedTuple):
         return Lesson(self.example, torch.ones(picks.shape), self.choices.gather(1, picks))
 
 
-Read = TypeVar("Read", Example, Lesson)
-
-
-def in_batches(items: Iterable[Read], tokens: int = BATCH_TOKENS) -> Iterator[list[Read]]:
+def in_batches[Read: (Example, Lesson)](items: Iterable[Read], tokens: int = BATCH_TOKENS) -> Iterator[list[Read]]:
     return batches(items, tokens, lambda item: len(item.tokens))
 
 
-def first_tokens(items: Sequence[Read], tokens: int) -> list[Read]:
+def first_tokens[Read: (Example, Lesson)](items: Sequence[Read], tokens: int) -> list[Read]:
     return next(in_batches(items, tokens))
 
 
@@ -68,7 +65,7 @@ def from_teacher(teacher: Model, examples: Iterable[Example]) -> Iterator[Lesson
             raise RegardError(NOT_NUMBERS)
         counts = [_judged_rows(probe.module, example) for example in batch]
         listed = [None] * len(batch) if choices is None else choices.int().split(counts)
-        yield from map(Lesson, batch, values.clone().split(counts), listed)
+        yield from map(Lesson, batch, values.clone().split(counts), listed, strict=True)
 
 
 def loss(module: nn.Transformer, pooling: Pooling, lessons: Sequence[Lesson]) -> Tensor:
@@ -81,7 +78,7 @@ def loss(module: nn.Transformer, pooling: Pooling, lessons: Sequence[Lesson]) ->
         return (rows - values).square().sum() / (values.square().sum(-1).mean() + _TINY)
     choices = torch.cat([each.choices for each in lessons if each.choices is not None]).long()
     logits = module.head(rows) if module.head else rows
-    return Divergence.apply(logits, choices, values)  # type: ignore[no-any-return, no-untyped-call]
+    return Divergence.apply(logits, choices, values)  # type: ignore[no-any-return]
 
 
 def _judged_rows(module: nn.Transformer, example: Example) -> int:

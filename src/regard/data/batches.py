@@ -1,12 +1,11 @@
 """Cuts a stream into batches without reading ahead more than one."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
-
-Item = TypeVar("Item")
 
 
-def batches(items: Iterable[Item], budget: int, size: Callable[[Item], int] = lambda _: 1) -> Iterator[list[Item]]:
+def batches[Item](
+    items: Iterable[Item], budget: int, size: Callable[[Item], int] = lambda _: 1
+) -> Iterator[list[Item]]:
     """Runs of items whose sizes add up to at most `budget`. An item over the budget goes alone."""
     batch, total = list[Item](), 0
     for item in items:

@@ -90,7 +90,7 @@ def open_text(path: Path | None, encoding: Encoding = None, newline: str | None 
                 encoding = _encoding_of(sample, path, encoding.codes if encoding else ())
             try:
                 text = io.TextIOWrapper(stream, encoding, newline=newline)
-            except (LookupError, ValueError):
+            except LookupError, ValueError:
                 raise RegardError(f"There is no text encoding called {encoding!r}.") from None
             yield text
     except UnicodeError as error:

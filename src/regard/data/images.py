@@ -3,7 +3,7 @@
 import os
 from contextlib import nullcontext
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,8 @@ MAX_PIXELS = 80_000_000
 MAX_RESIZED = 1 << 24  # pixels. A long, thin image is cut before it is resized, since it could grow without bound
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # some others run a program to be read
 
-Source: TypeAlias = os.PathLike[str] | Image.Image | IO[bytes]
-Pixels: TypeAlias = NDArray[np.uint8]  # [side, side, channels]
+type Source = os.PathLike[str] | Image.Image | IO[bytes]
+type Pixels = NDArray[np.uint8]  # [side, side, channels]
 
 
 def is_image(value: object) -> bool:
@@ -47,7 +47,7 @@ def read_pixels(
             if not image.width * image.height:
                 raise ValueError("it has no pixels")
             resized = _resized(_plain(image, "RGB" if patches.channels == 3 else "L"), patches.side, picture)
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+    except Image.DecompressionBombError, Image.DecompressionBombWarning:
         raise RegardError(f"{name} is over the limit of {most:,} pixels. Shrink it.") from None
     except UnidentifiedImageError:
         raise RegardError(f"{name} is damaged, or not an image in one of {', '.join(FORMATS)}.") from None

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import scipy  # which imports its parts only once they are used
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from regard.errors import RegardError
 from regard.spec import Sound
 
-Samples: TypeAlias = NDArray[np.float32]
+type Samples = NDArray[np.float32]
 
 LOWEST_RATE, MOST_CHANNELS = 4000, 64
 READ_AT_ONCE = 1 << 16  # samples of each channel
@@ -102,7 +102,7 @@ def spectrogram(samples: Samples, frames: int, bins: int, sound: Sound) -> NDArr
 
 
 @functools.lru_cache(4)
-def _mel_filters(bins: int, sound: Sound) -> "scipy.sparse.csr_array":
+def _mel_filters(bins: int, sound: Sound) -> scipy.sparse.csr_array:
     """Triangles of equal area on Slaney's scale. Being sparse, their product wakes no second pool of threads."""
     knee, step = 15, np.log(6.4) / 27  # the scale is linear up to 15 mels at 1 kHz, and logarithmic from there
     top = sound.rate / 2000

@@ -76,16 +76,16 @@ class Tokenizer:
         }
 
     @functools.cached_property
-    def _target_side(self) -> "Tokenizer | None":
+    def _target_side(self) -> Tokenizer | None:
         definition = self._model["target_side"] if '"target_side"' in self.definition else None
         return Tokenizer(definition, self._tidies, self._parallel) if definition else None
 
     @property
-    def target_side(self) -> "Tokenizer":
+    def target_side(self) -> Tokenizer:
         """What cuts the text that an encoder-decoder writes. Marian has other pieces for it, under the same ids."""
         return self._target_side or self
 
-    def with_frame(self, before: Sequence[int], after: Sequence[int]) -> "Tokenizer":
+    def with_frame(self, before: Sequence[int], after: Sequence[int]) -> Tokenizer:
         """A twin that puts these tokens round a text, in place of its own."""
         twin = copy.copy(self)
         twin.frame = list(before), list(after)

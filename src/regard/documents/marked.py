@@ -19,7 +19,7 @@ class Marked(NamedTuple):
     text: str
     marks: tuple[str, ...] = ()  # what each mark in the text stands for, exactly as the document has it
 
-    def cut(self, places: Iterable[int]) -> Iterator["Marked"]:
+    def cut(self, places: Iterable[int]) -> Iterator[Marked]:
         """The parts between the places, which must not decrease."""
         start = first = 0
         for end in itertools.chain(places, [len(self.text)]):

@@ -34,11 +34,11 @@ class Form(NamedTuple):
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, layer: Attention, dtype: torch.dtype) -> "Form":
+    def of(cls, layer: Attention, dtype: torch.dtype) -> Form:
         return cls((2, layer.kv_heads, layer.head_size), dtype)
 
     @classmethod
-    def on_cpu(cls, layer: Attention, precision: Precision, head_bytes: int) -> "Form":
+    def on_cpu(cls, layer: Attention, precision: Precision, head_bytes: int) -> Form:
         heads, size = layer.kv_heads, layer.head_size
         may_round = layer.has_opaque_cache and not layer.rule.euclidean
         if precision in WHOLE_NUMBERS and may_round and has_attention_kernel(layer.heads, heads, size, layer.rule):

@@ -10,19 +10,15 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future
-from typing import TypeVar
 
 from regard.data.batches import batches
 from regard.kernels.cpu.team import Crew
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 MOST_CREWS = 4  # they take turns at Python, and each reads all the weights
 AHEAD = 4  # batches that wait for each crew, so that it goes on while the caller is busy. Fewer are not shared out
 
 
-def side_by_side(
+def side_by_side[Item, Result](
     count: int, work: Callable[[int, Item], Result], items: Iterable[Item], busy: Sized | None = None
 ) -> Iterator[Result]:
     """The result of each item, in order, from whichever crew is free. The work is told that crew's number.
@@ -74,7 +70,7 @@ def until_all_rest(count: int, work: Callable[[int], None]) -> None:
     list(side_by_side(count, run, range(count), busy))
 
 
-def shared_out(
+def shared_out[Item, Result](
     items: Iterable[Item],
     size: Callable[[Item], int],
     budget: int,

@@ -7,7 +7,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 from regard import nn
 from regard.data.batches import batches
@@ -33,8 +32,6 @@ GPU_ROWS, GPU_STEP_TOKENS = 512, 8192
 SHIFT_SECONDS = 1.0  # for which crews go on before they stop to hand over results
 
 Pair = tuple[Sequence[int], Sequence[int] | None]  # a sequence and its source
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class Engine:
@@ -80,7 +77,7 @@ class Engine:
         return Scheduler(runner, self._rows, self.step_tokens, self._prefix_cache, self._budget)
 
     @functools.cached_property
-    def _crews(self) -> list["Engine"]:
+    def _crews(self) -> list[Engine]:
         count = min(MOST_CREWS, self.weights.threads)
         return [Engine(self.module, self.weights, self._prefix_cache, shares=count) for _ in range(count)]
 
@@ -129,14 +126,14 @@ class Engine:
             for job, _ in jobs:
                 job.cancelled = True
 
-    def _engines_for(self, jobs: Sequence[Job], were_dealt: bool) -> list["Engine"]:
+    def _engines_for(self, jobs: Sequence[Job], were_dealt: bool) -> list[Engine]:
         """A budget that was set, as a server's is, holds for one scheduler. Long sources take much memory each."""
         if not self._has_crews or self._budget != Budget() or any(job.source_length > STEP_TOKENS for job in jobs):
             return [self]
         with self._submitting:
             return self._crews if self.scheduler.is_filled_by(jobs, were_dealt) else [self]
 
-    def _result(self, job: Job, engines: list["Engine"]) -> list[Hypothesis]:
+    def _result(self, job: Job, engines: list[Engine]) -> list[Hypothesis]:
         def take_steps(number: int) -> None:
             scheduler, due = engines[number].scheduler, time.monotonic() + SHIFT_SECONDS
 
@@ -156,7 +153,7 @@ class Engine:
             raise job.error
         return job.search.results or []
 
-    def stream(self, request: Request, results: list[Hypothesis]) -> Generator[int, None, None]:
+    def stream(self, request: Request, results: list[Hypothesis]) -> Generator[int]:
         """A request's tokens as they become certain, which for beam search is at the end. Then fills `results`."""
         job, sent = Job(request, Caller.current()), len(request.prompt)
 
@@ -182,7 +179,7 @@ class Engine:
             Caller.current().check()
             yield self._passes
 
-    def in_passes(
+    def in_passes[Item, Result](
         self, work: Callable[[Passes, list[Item]], Result], items: Iterable[Item], size: Callable[[Item], int]
     ) -> Iterator[Result]:
         """The result of each batch of whole sequences, in order. The work may be called in any thread."""
@@ -193,8 +190,8 @@ class Engine:
 
         return self._in_batches(in_turn, items, size)
 
-    def _in_batches(
-        self, work: Callable[["Engine", list[Item]], Result], items: Iterable[Item], size: Callable[[Item], int]
+    def _in_batches[Item, Result](
+        self, work: Callable[[Engine, list[Item]], Result], items: Iterable[Item], size: Callable[[Item], int]
     ) -> Iterator[Result]:
         caller = Caller.current()
 

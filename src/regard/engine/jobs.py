@@ -3,14 +3,11 @@
 import contextvars
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 from regard.engine.beam import BeamSearch
 from regard.engine.constrained import ConstrainedSearch
 from regard.engine.pages import Lease
 from regard.engine.search import Request, Search, SingleSearch
-
-Result = TypeVar("Result")
 
 
 class Abandoned(Exception):
@@ -24,10 +21,10 @@ class Caller:
         self.left = False
 
     @staticmethod
-    def current() -> "Caller":
+    def current() -> Caller:
         return _caller.get(None) or Caller()
 
-    def run(self, task: Callable[[], Result]) -> Result:
+    def run[Result](self, task: Callable[[], Result]) -> Result:
         """Runs a task for this caller, however deep inside it the engine is used."""
         self.check()
         token = _caller.set(self)

@@ -31,7 +31,7 @@ class Progress:
     credit: float  # for the phrases and parts of phrases written, where a phrase of one token earns 1
     owed: int  # tokens that are enough to write the rest
     missing: int  # phrases that are not whole
-    successors: dict[int, "Progress"] = field(default_factory=dict)
+    successors: dict[int, Progress] = field(default_factory=dict)
 
 
 class Phrases:

@@ -3,16 +3,14 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from torch import Tensor, distributed
 
 from regard.data.batches import batches
 from regard.errors import RegardError
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-Work = Callable[[Iterable[Item]], Iterator[Result]]
+type Work[Item, Result] = Callable[[Iterable[Item]], Iterator[Result]]
 
 DEALT_AT_ONCE = 2048  # items for each process
 
@@ -28,7 +26,7 @@ class Processes:
             distributed.all_reduce(values)
         return values
 
-    def each(self, work: Callable[[], Result]) -> list[Result]:
+    def each[Result](self, work: Callable[[], Result]) -> list[Result]:
         """Every process's result. If any fails with a user's error, all do, and none is left waiting."""
         if self.count == 1:
             return [work()]
@@ -43,7 +41,7 @@ class Processes:
                 raise outcome
         return outcomes
 
-    def once(self, work: Callable[[], Result]) -> Result:
+    def once[Result](self, work: Callable[[], Result]) -> Result:
         """The first process does the work, and all get its result."""
         return cast(Result, self.each(lambda: work() if self.leads else None)[0])
 
@@ -62,7 +60,7 @@ def joining(on_gpu: bool = False) -> Iterator[Processes]:
 
 
 @contextlib.contextmanager
-def sharing(work: Work[Item, Result]) -> Iterator[Work[Item, Result] | None]:
+def sharing[Item, Result](work: Work[Item, Result]) -> Iterator[Work[Item, Result] | None]:
     """Gives the first process a `work` that deals its items out, and returns their results in order.
 
     The others do their part of it until the first leaves the block, and are then given None.

@@ -111,7 +111,7 @@ class Search(abc.ABC):
     def certain(self, first: int, rank: int = 0) -> list[Certain]:
         """The new tokens of the nth best result from a place on, as far as they are known. Any thread may ask."""
         found = self.results[rank] if self.results else None
-        return list(map(Certain, found.tokens[first:], found.logprobs[first:])) if found else []
+        return list(map(Certain, found.tokens[first:], found.logprobs[first:], strict=True)) if found else []
 
     def draft(self) -> list[int]:
         """A guess at the tokens after `sequence`, to be checked in the same step."""

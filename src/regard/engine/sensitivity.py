@@ -22,7 +22,7 @@ class Sensitivity(NamedTuple):
     unrounded: tuple[Tensor, ...] = ()  # matrices
 
     @classmethod
-    def of(cls, module: nn.Module, read: Callable[[Tensor], Tensor], precision: Precision) -> "Sensitivity":
+    def of(cls, module: nn.Module, read: Callable[[Tensor], Tensor], precision: Precision) -> Sensitivity:
         if precision == "float32":
             return cls(4)
         sizes = {}

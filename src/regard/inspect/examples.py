@@ -29,7 +29,7 @@ WRITTEN_AT_ONCE = 64
 class Image(NamedTuple):
     """As the model sees it, resized and cut to whole patches. Its tokens are the class token, then rows of patches."""
 
-    pixels: "Pixels"
+    pixels: Pixels
     across: int  # patches
 
 
@@ -149,7 +149,7 @@ class Reader:
                 self._check_given(tokens)
             wanted = (target for _, target in batch)
             written = self._write(given) if targets is None else self._writer.tokenise(wanted, self._has_source)
-            yield from map(self._example, given, written)
+            yield from map(self._example, given, written, strict=True)
 
     def written(self, texts: Iterable[Prompt]) -> Iterator[Output]:
         """What the model writes for each text."""

@@ -25,7 +25,7 @@ _GLOW = ("#120c33e0", "#4a35b09e", "#e2622b66", "#ffe9a85c")  # over a picture, 
 _FONTS = ("DejaVu Sans", "Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei", "Arial Unicode MS")
 
 
-def _figure(width: float, height: float) -> "Figure":
+def _figure(width: float, height: float) -> Figure:
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -38,7 +38,7 @@ def _grid(count: int) -> tuple[int, int]:
     return math.ceil(count / columns), columns
 
 
-def _show(axes: "Axes", weights: Tensor) -> "AxesImage":
+def _show(axes: Axes, weights: Tensor) -> AxesImage:
     from matplotlib.colors import LinearSegmentedColormap, PowerNorm
 
     colours = LinearSegmentedColormap.from_list("regard", _COLOURS).with_extremes(bad="white")
@@ -57,7 +57,7 @@ def _overlaid(weights: Tensor, image: Image) -> Tensor:
     return torch.from_numpy(np.clip(image.pixels / 255 * (1 - glow[..., 3:]) + glow[..., :3] * glow[..., 3:], 0, 1))
 
 
-def pictures(maps: Mapping[Head, Tensor], image: Image) -> "Figure":
+def pictures(maps: Mapping[Head, Tensor], image: Image) -> Figure:
     rows, columns = _grid(len(maps))
     figure = _figure(3 * columns, 3.25 * rows)
     for number, (head, weights) in enumerate(maps.items(), 1):
@@ -67,7 +67,7 @@ def pictures(maps: Mapping[Head, Tensor], image: Image) -> "Figure":
     return figure
 
 
-def heat_maps(maps: Mapping[Head, Tensor], queries: Sequence[Token], keys: Sequence[Token]) -> "Figure":
+def heat_maps(maps: Mapping[Head, Tensor], queries: Sequence[Token], keys: Sequence[Token]) -> Figure:
     rows, columns = _grid(len(maps))
     width, height = (1.6 + 0.16 * min(max(len(side), 10), MOST_LABELS) for side in (keys, queries))
     figure = _figure(columns * width + 0.8, rows * height)
@@ -90,7 +90,7 @@ def _printable(label: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in label.strip(" ") or "␣")
 
 
-def overview(kind: str, layers: Iterable[tuple[int, Tensor]], picture: Image | None) -> "Figure":
+def overview(kind: str, layers: Iterable[tuple[int, Tensor]], picture: Image | None) -> Figure:
     """One picture of all heads. A long text's cells are merged, each showing the largest weight in it."""
 
     def thumbnails(weights: Tensor) -> Sequence[Tensor]:
@@ -116,5 +116,5 @@ def overview(kind: str, layers: Iterable[tuple[int, Tensor]], picture: Image | N
     return figure
 
 
-def save(figure: "Figure", file: BinaryIO, format: str) -> None:
+def save(figure: Figure, file: BinaryIO, format: str) -> None:
     figure.savefig(file, format=format, dpi=160)

@@ -33,12 +33,12 @@ class Spelt:
     def ids(self) -> list[int]:
         return [token.id for token in self.tokens]
 
-    def __add__(self, other: "Spelt") -> "Spelt":
+    def __add__(self, other: Spelt) -> Spelt:
         by = len(self.text)
         moved = (replace(token, start=token.start + by, end=token.end + by) for token in other.tokens)
         return Spelt(self.text + other.text, (*self.tokens, *moved))
 
-    def __getitem__(self, part: slice) -> "Spelt":
+    def __getitem__(self, part: slice) -> Spelt:
         return Spelt(self.text, self.tokens[part])
 
     def words(self) -> tuple[list[Token], list[int]]:

@@ -1,7 +1,7 @@
 """What an encoder can read in place of token ids. Each kind cuts one input into rows, and projects packed rows."""
 
 import functools
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +12,6 @@ from regard import ops, spec
 from regard.errors import RegardError
 from regard.nn.layers import Linear
 
-Values = TypeVar("Values", Tensor, NDArray[Any])  # the engine cuts arrays, and training cuts tensors
-
 
 class Inputs(nn.Module):
     """The base of every kind. `forward(rows, positions, residual)` gives the first hidden states."""
@@ -21,7 +19,7 @@ class Inputs(nn.Module):
     stride = 1  # rows for each position
     shape: tuple[int | None, ...]  # of one input, with None for any length
 
-    def rows(self, x: Values) -> Values:
+    def rows[Values: (Tensor, NDArray[Any])](self, x: Values) -> Values:
         fits = len(x.shape) == len(self.shape) and len(x) and len(x) % self.stride == 0
         if not fits or any(wanted not in (None, size) for wanted, size in zip(self.shape, x.shape, strict=True)):
             length = "length" if self.stride == 1 else f"a multiple of {self.stride}"

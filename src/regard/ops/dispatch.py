@@ -5,10 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, ParamSpec, Protocol, TypeVar
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+from typing import Any, Protocol
 
 
 class Backend(Protocol):
@@ -50,7 +47,7 @@ def has_backend() -> bool:
     return _backend.get() is not None
 
 
-def op(plain: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def op[**Arguments, Result](plain: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @functools.wraps(plain)
     def dispatch(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         backend = _backend.get()
@@ -60,7 +57,7 @@ def op(plain: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     return dispatch
 
 
-def plain(operation: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def plain[**Arguments, Result](operation: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """An op's definition, whatever the backend."""
     definition: Callable[Arguments, Result] = inspect.unwrap(operation)
     return definition

@@ -19,7 +19,7 @@ class Dropout(NamedTuple):
     key: int
 
     @staticmethod
-    def draw(rate: float) -> "Dropout | None":
+    def draw(rate: float) -> Dropout | None:
         """A new mask, from PyTorch's generator. There is none without gradients: generating is never noisy."""
         return Dropout(rate, draw_key()) if rate and torch.is_grad_enabled() else None
 

@@ -41,7 +41,7 @@ class Outline(NamedTuple):
     keys_follow: bool  # as the queries do, none of them empty
 
     @staticmethod
-    def of(table: NDArray[np.int64]) -> "Outline":
+    def of(table: NDArray[np.int64]) -> Outline:
         return _outline(table.tobytes())
 
 
@@ -66,7 +66,7 @@ class Segments:
     table: Tensor  # [segments, 4]: first query, queries, first key, keys
     key_slots: Tensor | None = None  # where in the cache each key lies, if it lies in one
 
-    def last_keys(self) -> "Segments":
+    def last_keys(self) -> Segments:
         """The same queries, which now see only their segment's last key."""
         first_query, queries, first_key, keys = self.table.T
         return Segments(torch.stack((first_query, queries, first_key + keys - 1, keys.clamp(max=1)), 1), self.key_slots)
@@ -95,7 +95,7 @@ class Layout:
         source_lengths: Lengths | None = None,
         device: torch.device | None = None,
         penalties: list[Tensor] | None = None,
-    ) -> "Layout":
+    ) -> Layout:
         """The layout of whole sequences, one after another, with no cache."""
 
         def tensor(array: NDArray[np.int64]) -> Tensor:

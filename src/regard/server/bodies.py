@@ -1,7 +1,7 @@
 """What a request may say. Anything else is refused by name."""
 
 import codecs
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 import pydantic_core
@@ -11,7 +11,6 @@ from regard.documents.formats import Format
 from regard.server import settings
 from regard.server.refusals import Refusal
 
-Item = TypeVar("Item")
 _UNSUPPORTED = "unsupported_parameter"
 
 
@@ -33,7 +32,7 @@ def _text_of(content: Any) -> Any:
     return "\n".join(part["text"] for part in content)
 
 
-Inputs = Annotated[list[Item], Field(min_length=1, max_length=settings.MAX_INPUTS, fail_fast=True)]
+type Inputs[Item] = Annotated[list[Item], Field(min_length=1, max_length=settings.MAX_INPUTS, fail_fast=True)]
 Texts = Annotated[Inputs[str], BeforeValidator(_listed)]
 Pair = Annotated[list[str], Field(min_length=2, max_length=2)]
 Tokens = Annotated[int, Field(ge=1, le=2**31)]

@@ -136,7 +136,7 @@ class _Reply:
     def _usage(self) -> Json:
         return self._exchange.usage(self._prompt_tokens, sum(choice.written for choice in self._choices))
 
-    async def _chunks(self, follower: Follower) -> AsyncGenerator[Json, None]:
+    async def _chunks(self, follower: Follower) -> AsyncGenerator[Json]:
         exchange, wording, unfinished = self._exchange, self._wording, self._choices
         with_usage = bool(self._body.stream_options and self._body.stream_options.include_usage)
         head = self._head | ({"usage": None} if with_usage else {})

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import pydantic_core
 from starlette.requests import ClientDisconnect, Request
@@ -22,9 +22,7 @@ from regard.server.served import Served, pick
 from regard.server.settings import BODY_SECONDS, MAX_BODY
 
 Json = dict[str, Any]
-Answer = Json | AsyncGenerator[Json, None]
-Asked = TypeVar("Asked", bound=Body)
-Result = TypeVar("Result")
+Answer = Json | AsyncGenerator[Json]
 
 CLIENT_LEFT = 499  # as nginx counts it
 
@@ -60,7 +58,9 @@ class Exchange:
     caller: Caller
     began: float
 
-    def in_thread(self, task: Callable[[], Result], threads: ThreadPoolExecutor | None = None) -> Awaitable[Result]:
+    def in_thread[Result](
+        self, task: Callable[[], Result], threads: ThreadPoolExecutor | None = None
+    ) -> Awaitable[Result]:
         """Keeps the loop free. Whatever the task asks of the engine stops when the client leaves."""
         return asyncio.get_running_loop().run_in_executor(threads or self.service.threads, self.caller.run, task)
 
@@ -73,14 +73,14 @@ class Exchange:
 
 
 @dataclass(frozen=True)
-class Route(Generic[Asked]):
+class Route[Asked: Body]:
     path: str
     ability: str | None
     body: type[Asked]
     answer: Callable[[Exchange, Asked], Awaitable[Answer]]
 
 
-class Endpoint(Generic[Asked]):
+class Endpoint[Asked: Body]:
     """A route as an ASGI app. Frameworks notice a lost client only in a stream, and the work must stop in any case."""
 
     def __init__(self, service: Service, route: Route[Asked]) -> None:
@@ -128,7 +128,7 @@ class Endpoint(Generic[Asked]):
             await Response(pydantic_core.to_json(answer), media_type="application/json")(scope, receive, send)
             return status
 
-        async def events() -> AsyncGenerator[bytes, None]:
+        async def events() -> AsyncGenerator[bytes]:
             nonlocal status
             try:
                 async for chunk in answer:

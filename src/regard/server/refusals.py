@@ -31,7 +31,7 @@ class Refusal(RegardError):
         self.status, self.code, self.param = status, code, param
 
     @classmethod
-    def of(cls, error: Exception) -> "Refusal":
+    def of(cls, error: Exception) -> Refusal:
         """What a client is told of any error. A fault is logged without its message, which could quote a prompt."""
         if isinstance(error, RegardError):
             return error if isinstance(error, Refusal) else cls(str(error))

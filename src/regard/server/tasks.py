@@ -5,7 +5,7 @@ import dataclasses
 import io
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from regard.errors import RegardError
 from regard.server import bodies, lengths
@@ -19,8 +19,6 @@ from regard.tasks.embed import embed_each
 from regard.tasks.runtime import Runtime
 from regard.tasks.translate import Translator
 from regard.tasks.windows import Vectors, image_signal
-
-Result = TypeVar("Result")
 
 _DATA_URL = re.compile(r"\Adata:[^,]{0,200};base64,")
 
@@ -53,7 +51,9 @@ def _image(runtime: Runtime, index: int, text: str) -> object:
     return image_signal(runtime, io.BytesIO(data), name, MAX_IMAGE_PIXELS)
 
 
-def _items(outcomes: Iterable[Result | RegardError], name: str, spell: Callable[[Result], object]) -> list[Json]:
+def _items[Result](
+    outcomes: Iterable[Result | RegardError], name: str, spell: Callable[[Result], object]
+) -> list[Json]:
     """An image that cannot be read has an error in its place, and the others are answered."""
     return [{"error": str(each)} if isinstance(each, RegardError) else {name: spell(each)} for each in outcomes]
 

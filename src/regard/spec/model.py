@@ -240,7 +240,7 @@ class Spec(Part):
     head: Head | None = None
     classifier: Classifier | None = None
     projection: Projection | None = None
-    partner: "Spec | None" = None  # a second tower, whose vectors lie in the same space (Radford et al., 2021)
+    partner: Spec | None = None  # a second tower, whose vectors lie in the same space (Radford et al., 2021)
 
     @property
     def inputs(self) -> Inputs | None:

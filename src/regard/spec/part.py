@@ -24,7 +24,7 @@ Positive = Annotated[Number, pydantic.Field(gt=0)]
 
 
 @functools.cache
-def _validator(hint: Any) -> "pydantic.TypeAdapter[Any]":
+def _validator(hint: Any) -> pydantic.TypeAdapter[Any]:
     return pydantic.TypeAdapter(hint)
 
 

@@ -8,7 +8,7 @@ class Positions(Part):
     """No positions at all, and the base of every kind."""
 
     @property
-    def kinds(self) -> tuple["Positions", ...]:
+    def kinds(self) -> tuple[Positions, ...]:
         return (self,)
 
     @property

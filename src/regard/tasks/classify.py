@@ -41,7 +41,7 @@ class Choices(NamedTuple):
     multiple: bool = False  # whether any number of them may hold
 
     @classmethod
-    def of(cls, labels: Iterable[str] | None, template: str | None, multiple: bool) -> "Choices | None":
+    def of(cls, labels: Iterable[str] | None, template: str | None, multiple: bool) -> Choices | None:
         checked(multiple, bool, "multiple")
         if labels is None:
             if template is not None or multiple:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,14 +20,12 @@ from regard.tasks.translate import Translator
 DEFAULT_WINDOW = 1024
 _BLEU_TOKENISERS = {"zh": "zh", "ja": "char", "ko": "char", "th": "char"}  # words are not set apart by spaces
 
-Item = TypeVar("Item")
-
 
 class Tracker(Protocol):
-    def __call__(self, items: Iterable[Item], total: int) -> Iterator[Item]: ...
+    def __call__[Item](self, items: Iterable[Item], total: int) -> Iterator[Item]: ...
 
 
-def untracked(items: Iterable[Item], total: int) -> Iterator[Item]:
+def untracked[Item](items: Iterable[Item], total: int) -> Iterator[Item]:
     return iter(items)
 
 
@@ -57,7 +55,7 @@ def changes(evaluation: Evaluation, baseline: Evaluation) -> list[Change]:
     return [Change(number, old, new) for number, (old, new) in enumerate(pairs, 1) if old != new]
 
 
-def timed(
+def timed[Item](
     work: Callable[[Sequence[Item]], list[Any]], items: Sequence[Item], trial: Sequence[Item] = ()
 ) -> tuple[list[Any], float]:
     work(trial or items[:1])  # so that compiling and packing are not counted

@@ -110,7 +110,7 @@ def evaluate_summarization(
         return [summary.text for summary in track(summarize(runtime, items, options), len(items))]
 
     lines, seconds = timed(work, texts)
-    each = list(itertools.starmap(metrics.rouge, zip(lines, references, strict=True)))
+    each = list(map(metrics.rouge, lines, references, strict=True))
     scores = {name: statistics.fmean(scores[name] for scores in each) for name in each[0]}
     return Evaluation(scores, len(texts), "texts", seconds, lines=lines)
 

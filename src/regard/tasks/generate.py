@@ -30,7 +30,7 @@ class Output:
     score: float | None = None  # of a beam, after the length penalty; else the sum of `logprobs`, if asked for
     logprobs: list[float] | None = None  # by token, if asked for
     prompt_tokens: int = 0
-    alternatives: tuple["Output", ...] = ()  # the other n - 1
+    alternatives: tuple[Output, ...] = ()  # the other n - 1
     unmet: tuple[str, ...] = ()  # the required phrases that are not in the text, each by its first form
     confidence: float = 1.0  # the geometric mean of the tokens' probabilities
 

@@ -3,7 +3,7 @@
 import abc
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, Union, Unpack, overload
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
 import numpy as np
 import torch
@@ -30,8 +30,8 @@ from regard.tasks.windows import Vectors
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-Input: TypeAlias = Union[str, os.PathLike[str], "Image", NDArray[Any], torch.Tensor]
-Recording: TypeAlias = os.PathLike[str] | NDArray[np.floating]
+type Input = str | os.PathLike[str] | Image | NDArray[Any] | torch.Tensor
+type Recording = os.PathLike[str] | NDArray[np.floating]
 
 
 class Tasks(abc.ABC):

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
@@ -13,8 +12,6 @@ from regard.engine.engine import Engine
 from regard.errors import RegardError
 from regard.ops.decoding import RULED_OUT
 from regard.spec import Frames, Patches, Spec, Usage
-
-Item = TypeVar("Item")
 
 TOKENISED_AT_ONCE = 1 << 16  # characters
 MASKS = "[MASK]", "<mask>"
@@ -100,7 +97,7 @@ class Runtime:
         """Token ids as a list, from a list, an array or a tensor, each checked against the vocabulary."""
         try:
             array = np.asarray(tokens)
-        except (ValueError, TypeError, RuntimeError):
+        except ValueError, TypeError, RuntimeError:
             array = np.asarray(None)
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise RegardError(f"Expected text or a flat list of token ids, but got {repr(tokens)[:60]}.")
@@ -110,7 +107,7 @@ class Runtime:
         checked: list[int] = array.tolist()
         return checked
 
-    def plausible(self, item: Item) -> Item:
+    def plausible[Item](self, item: Item) -> Item:
         """A text that has to fit the context. One that is far too long is refused before it is tokenised."""
         context = max(stack.context for stack in (self.spec.encoder, self.spec.decoder) if stack)
         if isinstance(item, str) and self.tokenizer.is_far_over(item, context):

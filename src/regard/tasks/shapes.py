@@ -1,14 +1,12 @@
 """Tasks answer in the shape that they are asked in: one result, a list, or an iterator."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
 from regard.errors import RegardError
-
-Result = TypeVar("Result")
 
 
 class Incomplete(RegardError):
@@ -41,7 +39,9 @@ def each_of(inputs: Any, dimensions: int | None = None) -> Iterable[Any]:
     return [inputs] if is_single(inputs, dimensions) else inputs
 
 
-def in_kind(inputs: Any, task: Callable[[Iterable[Any]], Iterator[Result]]) -> Result | list[Result] | Iterator[Result]:
+def in_kind[Result](
+    inputs: Any, task: Callable[[Iterable[Any]], Iterator[Result]]
+) -> Result | list[Result] | Iterator[Result]:
     results = task(each_of(inputs))
     if isinstance(inputs, Iterator):
         return results
@@ -49,13 +49,13 @@ def in_kind(inputs: Any, task: Callable[[Iterable[Any]], Iterator[Result]]) -> R
     return listed[0] if is_single(inputs) else listed
 
 
-def accepted(outcome: Result | RegardError) -> Result:
+def accepted[Result](outcome: Result | RegardError) -> Result:
     if isinstance(outcome, RegardError):
         raise outcome
     return outcome
 
 
-def in_kind_with_refusals(
+def in_kind_with_refusals[Result](
     inputs: Any, task: Callable[[Iterable[Any]], Iterator[Result | RegardError]], dimensions: int | None
 ) -> Result | list[Result] | Iterator[Result]:
     """For a task that gives an error in the place of a file that it cannot read. An iterator goes on after one."""

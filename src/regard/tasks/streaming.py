@@ -70,7 +70,7 @@ class TextSoFar:
 
 def _pieces(
     generation: Generation, runtime: Runtime, tokenizer: Tokenizer, request: Request, outputs: list[Output]
-) -> Generator[str, None, None]:
+) -> Generator[str]:
     results, transcript = list[Hypothesis](), TextSoFar(tokenizer, request)
     with contextlib.closing(runtime.engine.stream(request, results)) as tokens:
         texts = tokenizer.pieces((token for token in tokens if token not in request.end_tokens), request.prompt)

@@ -134,7 +134,7 @@ class Reader:
 def _numbers(item: Any) -> Vectors:
     try:
         values = np.asarray(item.detach().cpu() if isinstance(item, torch.Tensor) else item, np.float32)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise RegardError(f"Expected a sequence of numeric vectors, but got {repr(item)[:60]}.") from None
     if not values.ndim or not np.isfinite(values).all():
         raise RegardError("An input must be a sequence of vectors, with no NaN or infinity. Fill in missing values.")
@@ -148,7 +148,7 @@ def signal_of(runtime: Runtime, values: Vectors) -> Signal:
 
 
 def image_signal(
-    runtime: Runtime, source: "Source", name: str | None = None, most_pixels: int | None = None
+    runtime: Runtime, source: Source, name: str | None = None, most_pixels: int | None = None
 ) -> Signal | RegardError:
     from regard.data import images
 

@@ -70,7 +70,8 @@ class Corpus:
 
     def lengths(self, indices: Indices) -> Indices:
         """Of each example's longer side."""
-        return self._index[indices, _SOURCE_LENGTH : _LENGTH + 1].max(1)  # type: ignore[no-any-return]
+        longest: Indices = np.maximum(self._index[indices, _SOURCE_LENGTH], self._index[indices, _LENGTH])
+        return longest
 
     def examples(self, indices: Indices, phase: float = 0.0) -> list[Example]:
         examples = [

@@ -46,7 +46,7 @@ class StepReplay:
         if self._record and self._record.is_whole == is_whole and self._record.play(inputs, share):
             return self._record.result()
         self._record, wanted = None, [int(HEADROOM[array.ndim] * len(array)) + 1 for array in inputs]
-        self._rooms = list(map(max, self._rooms or wanted, wanted))
+        self._rooms = list(map(max, self._rooms or wanted, wanted, strict=True))
         self._rooms[:2] = [self._rooms[5 if spec.classifier else 2]] * 2  # a target for each segment, or each token
         try:
             self._record = _Record(self._module, self._launcher, self._smoothing, is_whole, inputs, self._rooms)

@@ -6,7 +6,7 @@ import operator
 import struct
 import typing
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import llvmlite.binding as llvm
 import numba
@@ -25,12 +25,11 @@ Bytes = Annotated[Any, types.CPointer(types.uint8)]
 # A field that is compiled in: each of its values gets its own code, with loops unrolled and branches gone.
 Fixed = Annotated[int, types.int64, "fixed"]
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 _WORD, _DOUBLE = struct.Struct("q"), struct.Struct("d")
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True}
 
 
-def inline(function: Function) -> Function:
+def inline[Function: Callable[..., Any]](function: Function) -> Function:
     """A piece of a kernel: compiled into each kernel that calls it."""
     return typing.cast(Function, numba.njit(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
 

@@ -17,7 +17,7 @@ class LanesCall(NamedTuple):
     teams: Ints  # for each lane, the board and the state of a team of one
 
     @classmethod
-    def of(cls, programs: Sequence[Program]) -> "LanesCall":
+    def of(cls, programs: Sequence[Program]) -> LanesCall:
         teams = np.zeros((len(programs), BOARD_WORDS + WORKER_WORDS), np.int64)
         teams[:, tasks.PROGRAM], teams[:, tasks.THREADS] = [program.address for program in programs], 1
         return cls(len(programs), teams)

@@ -24,7 +24,7 @@ MAX_THREADS = tasks.MAX_THREADS
 
 def default_threads(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """The smaller of the CPU affinity and the container's quota, divided among the processes that torchrun started."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = os.process_cpu_count() or 1
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup version 2, version 1
         with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
             quota, period = map(int, " ".join((cgroup / name).read_text() for name in files).split())
@@ -43,7 +43,7 @@ class Launch(NamedTuple):
     @classmethod
     def of(
         cls, kernel: Kernel, isa: InstructionSet, call: tuple[Any, ...], weights: NDArray[np.uint8] | None = None
-    ) -> "Launch":
+    ) -> Launch:
         return cls(kernel.address(isa, call), words(call), weights)
 
 
@@ -59,7 +59,7 @@ class Crew(NamedTuple):
     halted: threading.Event
 
     @staticmethod
-    def current() -> "Crew | None":
+    def current() -> Crew | None:
         return _crew.get(None)
 
     def take_over_thread(self) -> None:
@@ -114,13 +114,13 @@ class _Team:
         self._lead = self._enrol(0)
         self._turn = threading.Lock()
 
-    def _enrol(self, thread: int) -> "functools.partial[None]":
+    def _enrol(self, thread: int) -> functools.partial[None]:
         state, scratch = allocate(8 * tasks.WORKER_WORDS).view(np.int64), allocate(4 * tasks.SCRATCH_FLOATS)
         state[tasks.ID], state[tasks.SCRATCH] = thread, scratch.ctypes.data
         self._buffers += [state, scratch]
         return functools.partial(self._take_part, self._meeting.ctypes.data, state.ctypes.data)
 
-    def _help(self, thread: int, take_part: "functools.partial[None]", alarm: threading.Event) -> None:
+    def _help(self, thread: int, take_part: functools.partial[None], alarm: threading.Event) -> None:
         while alarm.wait():
             take_part()
             alarm.clear()

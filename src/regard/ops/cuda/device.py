@@ -9,15 +9,13 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, cuda
 
 from regard.errors import RegardError
-
-Result = TypeVar("Result")
 
 OLDEST_CAPABILITY = 8, 0  # Ampere, the first with bfloat16 and flash attention
 PRECISIONS = None, "float32", "bfloat16"
@@ -29,7 +27,7 @@ class OutOfMemory(RegardError):
     """The GPU is full. Whoever can make do with less catches this."""
 
 
-def choose_gpu(device: object, precision: str | None = None) -> "Gpu | None":
+def choose_gpu(device: object, precision: str | None = None) -> Gpu | None:
     """The GPU that a user's settings call for, or None for the CPU. Under torchrun, each process has its own."""
     if str(device) == "cpu" or (device is None and (precision not in PRECISIONS or not _is_suited())):
         return None
@@ -103,7 +101,7 @@ class Gpu:
     def _capture_stream(self) -> cuda.Stream:
         return cuda.Stream(self.device)
 
-    def capture(self, run: Callable[[], Result]) -> tuple[Result, Result, Callable[[], None]]:
+    def capture[Result](self, run: Callable[[], Result]) -> tuple[Result, Result, Callable[[], None]]:
         """Runs a function, which compiles whatever it needs, and then captures it.
 
         Gives what it returned each time, and the graph's replay, which fills in the second. All graphs draw on one

@@ -152,7 +152,7 @@ class LibraryBackend(MethodBackend):
         if not torch.is_grad_enabled():  # or autograd would still say that gradients are needed
             weight, bias = weight.detach(), None if bias is None else bias.detach()
         x, slopes = (x if scale == 1 else x * scale).to(self._dtype), functools.partial(self._chain, "loss")
-        return share * ChunkedLoss.apply(x, weight, bias, targets, smoothing, slopes)  # type: ignore[no-untyped-call]
+        return share * ChunkedLoss.apply(x, weight, bias, targets, smoothing, slopes)
 
 
 def _spread(x: Tensor, heads: int) -> Tensor:

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import gc
 from collections.abc import Callable, Collection, Iterator
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,8 +11,6 @@ from torch.nn import Module, Parameter
 
 from regard.ops.cuda.device import Gpu
 from regard.ops.cuda.trials import Trials
-
-AnyModule = TypeVar("AnyModule", bound=Module)
 
 
 class GpuWeights:
@@ -37,7 +34,7 @@ class GpuWeights:
         with self.gpu.working(f"{remedy}{narrower}, or the device 'cpu'."), torch.no_grad():
             yield
 
-    def twin(self, module: AnyModule, matrices: Collection[Tensor]) -> AnyModule:
+    def twin[AnyModule: Module](self, module: AnyModule, matrices: Collection[Tensor]) -> AnyModule:
         """The same layers and hooks, around tensors on the device. Only the matrices are rounded."""
         gc.collect()  # an earlier engine's cache and graphs may be waiting for it
 

@@ -31,7 +31,7 @@ def differentiable(
 
     It must reach activations only through `saved`: those are what activation checkpointing frees and remakes.
     """
-    return _Kernel.apply((result, backward, saved), *inputs)  # type: ignore[no-any-return, no-untyped-call]
+    return _Kernel.apply((result, backward, saved), *inputs)  # type: ignore[no-any-return]
 
 
 class Joint:
@@ -109,4 +109,4 @@ def _tile(whole: Tensor, parts: list[Tensor]) -> bool:
         if (part.storage_offset(), part.shape[0], part.stride(0)) != (column, whole.shape[0], whole.stride(0)):
             return False
         column += part.shape[1:].numel()
-    return whole.is_contiguous() and column - whole.storage_offset() == whole.stride(0)
+    return whole.is_contiguous() and bool(column - whole.storage_offset() == whole.stride(0))
