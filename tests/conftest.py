@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 if not os.environ.get("REGARD_TEST_GPU"):  # both are read on import, by PyTorch and by Triton
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
@@ -15,6 +16,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and some tests send it
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 

@@ -106,7 +106,7 @@ def test_ctrl_c_stops_the_crews_and_harms_no_later_call(saved, monkeypatch, task
     def interrupted(*arguments):
         if Crew.current().number and once.acquire(blocking=False):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            Crew.current().halted.wait()
+            assert Crew.current().halted.wait(30)
         return method(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -71,11 +71,11 @@ def _remember(cache, slots, keys, values, key_stride, value_stride, WIDTH: tl.co
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * LANES + tl.arange(0, LANES)
     slot = tl.load(slots + row)
-    inside = (column < WIDTH) & (slot >= 0)
-    place = cache + slot * 2 * WIDTH + column
-    tl.store(place, tl.load(keys + row * key_stride + column, inside, 0.0).to(cache.dtype.element_ty), inside)
-    value = tl.load(values + row * value_stride + column, inside, 0.0)
-    tl.store(place + WIDTH, value.to(cache.dtype.element_ty), inside)
+    if slot >= 0:
+        place, inside = cache + slot * 2 * WIDTH + column, column < WIDTH
+        tl.store(place, tl.load(keys + row * key_stride + column, inside, 0.0).to(cache.dtype.element_ty), inside)
+        value = tl.load(values + row * value_stride + column, inside, 0.0)
+        tl.store(place + WIDTH, value.to(cache.dtype.element_ty), inside)
 
 
 def remember(cache: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
