@@ -26,7 +26,7 @@ benchmark: .venv/installed-benchmarks
 
 lock: $(BIN)/python
 	$(BIN)/python -m venv --clear build/lock
-	build/lock/bin/pip install --quiet '.[dev]'
+	build/lock/bin/pip install --quiet '.[all]'
 	{ echo '# Written by `make lock`.'; build/lock/bin/pip freeze --exclude regard; } > requirements.lock
 
 $(BIN)/python:

@@ -1,6 +1,7 @@
 import multiprocessing
 
 import numpy as np
+import pytest
 import serving
 import torch.distributed
 
@@ -16,6 +17,7 @@ def run_as(rank, store, commands):
         app([*map(str, command), "--threads", "1"], standalone_mode=False)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_two_processes_write_what_one_does_in_the_same_order(saved, tmp_path):
     folder, words = serving.translator(saved), "one two three four five six seven eight nine ten big old red"
     lines = [f"The {word} fox." for word in words.split()]
