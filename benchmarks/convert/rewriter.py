@@ -81,7 +81,7 @@ class Reader(_Graph):
     def example(self) -> tuple[Tensor, ...]:
         config, ones = self.model.config, torch.ones(2, 8, dtype=torch.int64)
         return (
-            (torch.zeros(1, config.num_mel_bins, 2 * config.max_source_positions),) if self.hears else (ones, ones + 0)
+            (torch.zeros(2, config.num_mel_bins, 2 * config.max_source_positions),) if self.hears else (ones, ones + 0)
         )
 
     def axes(self) -> list[dict[int, str]]:

@@ -37,13 +37,13 @@ def convert(conversion: Conversion, folder: Path) -> None:
 
 
 def _converted(graph: Any, axes: list[dict[int, str]]) -> openvino.Model:
-    example = graph.example()
-    shapes = [
-        [-1 if axis in free else size for axis, size in enumerate(tensor.shape)]
-        for tensor, free in zip(example, axes, strict=True)
-    ]
+    example, varying, shapes = graph.example(), torch.export.ShapesCollection(), []
+    for tensor, free in zip(example, axes, strict=True):
+        varying[tensor] = dict.fromkeys(free, torch.export.Dim.DYNAMIC)
+        shapes.append([-1 if axis in free else size for axis, size in enumerate(tensor.shape)])
     with torch.no_grad():
-        return openvino.convert_model(graph, example_input=example, input=shapes)
+        program = torch.export.export(graph, example, dynamic_shapes=varying)
+    return openvino.convert_model(program, input=shapes)  # or it would leave every size open, which is slower
 
 
 def _samples(conversion: Conversion) -> list[Any]:

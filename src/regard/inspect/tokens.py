@@ -1,8 +1,9 @@
 """Tokens as spans of the text that they came from, and the words that they make."""
 
-import os
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
+from operator import eq
 
 from regard.data.tokenizer import Tokenizer
 from regard.data.words import LETTER
@@ -92,7 +93,7 @@ def from_ids(tokenizer: Tokenizer | None, ids: Sequence[int], after: Sequence[in
         settled = end = start + len(piece)
         if not (piece.strip() and BROKEN not in piece and text.startswith(piece, start)):  # it is not whole by itself
             so_far = tokenizer.decode(ids[: count + 1], after)
-            settled = max(start, len(os.path.commonprefix([so_far, text])))  # noqa: RUF071
+            settled = max(start, sum(takewhile(bool, map(eq, so_far, text, strict=False))))  # as far as they agree
             end = min(len(text), settled + (token not in control and (settled < len(so_far) or settled == start)))
         spans.append((start, end))
         start = settled
