@@ -79,6 +79,7 @@ class Reader(_Graph):
         return *(_split(project(x), each) for each in crosses for project in (each.k_proj, each.v_proj)), *biases
 
     def example(self) -> tuple[Tensor, ...]:
+        """A batch of two, since `torch.export` takes a size of one as fixed."""
         config, ones = self.model.config, torch.ones(2, 8, dtype=torch.int64)
         return (
             (torch.zeros(2, config.num_mel_bins, 2 * config.max_source_positions),) if self.hears else (ones, ones + 0)

@@ -20,6 +20,7 @@ class Inputs(nn.Module):
     shape: tuple[int | None, ...]  # of one input, with None for any length
 
     def rows[Values: (Tensor, NDArray[Any])](self, x: Values) -> Values:
+        """The engine cuts arrays, and training cuts tensors."""
         fits = len(x.shape) == len(self.shape) and len(x) and len(x) % self.stride == 0
         if not fits or any(wanted not in (None, size) for wanted, size in zip(self.shape, x.shape, strict=True)):
             length = "length" if self.stride == 1 else f"a multiple of {self.stride}"
