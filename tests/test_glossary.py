@@ -40,6 +40,40 @@ def test_a_file_is_read_as_people_save_it(tmp_path, text, encoding):
 
 
 @pytest.mark.parametrize(
+    ("header", "source", "target"),
+    [
+        ("Finnish,English", "en", "fi"),
+        ("Suomi,English (US)", "en-US", "fin_Latn"),
+        ("Allemand,Anglais", "en", "de"),
+        ("Französisch,Englisch", "en", "fr"),
+        ("中文,英文", "en", "zh"),
+        ("日语,英语", "en", "ja"),
+        ("हिन्दी,Bengali", "bn", "hi"),
+        ("Cebuano,İngilizce", "en", "ceb"),
+        ("fi_FI,Swedish", None, "fi"),
+    ],
+)
+def test_any_languages_in_the_header_give_the_direction(tmp_path, header, source, target):
+    (tmp_path / "terms").write_text(f"{header}\ntheirs,ours\n")
+    assert read_glossary(tmp_path / "terms", source, target) == {"ours": ["theirs"]}
+
+
+def test_a_language_s_name_may_be_a_term(tmp_path):
+    (tmp_path / "terms").write_text("Finnish,Finnisch\nPolish,Polnisch\n")
+    assert read_glossary(tmp_path / "terms", "en", "de") == {"Finnish": ["Finnisch"], "Polish": ["Polnisch"]}
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Auf Deutsch bitte hier,English\nTür,door", "Nr,Begriff,Wort\n1,door,Tür", "1,door,Tür", "Greek,Dutch\na,b"],
+)
+def test_columns_in_doubt_are_refused(tmp_path, text):
+    (tmp_path / "terms").write_text(text)
+    with pytest.raises(RegardError, match=r"term.* and .*translation"):
+        read_glossary(tmp_path / "terms", "en", "de")
+
+
+@pytest.mark.parametrize(
     ("target", "word", "encoding"),
     [("fr", "pièce", "cp1252"), ("tur_Latn", "şifre", "cp1254"), ("ru", "счёт", "cp1251"), ("sw", "Tür", "utf-8")],
 )

@@ -7,7 +7,9 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from regard.data.language_names import all_names, names_of
 from regard.errors import RegardError
+from regard.spec.languages import short_code
 
 TITLE_ROWS = 20  # that may come before a header
 ABSENT = sys.maxsize
@@ -16,28 +18,8 @@ _WORD = re.compile(r'(?:[^\W_]|")+')  # a quotation mark shows that the row was 
 _HEADING = re.compile(r"[\w#()-]*(?: [\w#()-]+){0,2}")  # a few words, and no sentence
 _NAME = re.compile(r"(?:[\w#()/:-]|\.(?=\w)){0,40}(?: [\w#()/:-]{1,40}){0,2}")  # also `text.en` and `Question:`
 _IDENTIFIER = re.compile(r"_|\w\.\w|\d$")
+_TAG = re.compile(r"[-_(]")  # which sets one variety of a language apart from another
 _RARE = 0.05
-_LANGUAGE_NAMES = {  # a header may also give any other language by its code
-    "ar": ("ara", "arabic", "العربية"),
-    "cs": ("ces", "czech", "čeština"),
-    "de": ("deu", "german", "deutsch"),
-    "en": ("eng", "english", "englisch"),
-    "es": ("spa", "spanish", "español"),
-    "fr": ("fra", "french", "français"),
-    "it": ("ita", "italian", "italiano"),
-    "ja": ("jpn", "japanese", "日本語"),
-    "ko": ("kor", "korean", "한국어"),
-    "nl": ("nld", "dutch", "nederlands"),
-    "pl": ("pol", "polish", "polski"),
-    "pt": ("por", "portuguese", "português"),
-    "ro": ("ron", "romanian", "română"),
-    "ru": ("rus", "russian", "русский"),
-    "sv": ("swe", "swedish", "svenska"),
-    "tr": ("tur", "turkish", "türkçe"),
-    "uk": ("ukr", "ukrainian", "українська"),
-    "zh": ("zho", "chinese", "中文"),
-}
-_LANGUAGES = {name: code for code, names in _LANGUAGE_NAMES.items() for name in (code, *names)}
 
 
 class Column(NamedTuple):
@@ -101,10 +83,13 @@ def places_by_word(cells: Sequence[str], columns: Sequence[Column]) -> list[int]
 
 def places_by_language(cells: Sequence[str], columns: Sequence[Column], name: object) -> list[int] | None:
     """If the cells name languages, a column whose language is not given takes the one that is left."""
-    named = [at for at, cell in enumerate(cells) if are_headings([cell]) and _language(cell)]
-    if len(named) < 2 or len(columns) != 2 or any(column.holds != "text" for column in columns):
+    if len(columns) != 2 or any(column.holds != "text" for column in columns):
         return None
-    own = [[at for at in named if _language(cells[at]) == _language(column.language or "")] for column in columns]
+    named = {at: code for at, cell in enumerate(cells) if are_headings([cell]) and (code := _language(cell, columns))}
+    is_entry = len(set(named.values())) == 1 and not any(map(_TAG.search, cells))  # as is `Finnish, Finnisch`
+    if len(named) < 2 or is_entry:
+        return None
+    own = [[at for at in named if each.language and named[at] == _code(each.language)] for each in columns]
     left = [at for at in named if not any(at in places for places in own)]
     if len(left) == sum(not column.language for column in columns):
         own = [places if column.language else [left.pop(0)] for places, column in zip(own, columns, strict=True)]
@@ -122,6 +107,11 @@ def may_be_header(cells: Sequence[str], columns: Sequence[Column]) -> bool:
     return are_headings(cells) and any(_mentions(cells, column) for column in columns)
 
 
+def is_out_of_order(cells: Sequence[str], columns: Sequence[Column]) -> bool:
+    """Whether a row names one of the columns, in a place that is not its own."""
+    return any(places_by_name(cells, [column]) not in (None, [at]) for at, column in enumerate(columns))
+
+
 def stands_out(first: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
     """Whether a row looks like names, as hardly any of the rows below it do."""
     if not (others and all(map(_NAME.fullmatch, first))):
@@ -136,11 +126,10 @@ def _look(cell: str) -> tuple[bool, ...]:
     return bool(_NAME.fullmatch(cell)), bool(_IDENTIFIER.search(cell)), start.isupper(), start.upper() != start.lower()
 
 
-def _names(column: Column) -> list[str]:
-    spoken = [column.language] if column.language else []
-    if code := _language(column.language or ""):
-        spoken += [code, *_LANGUAGE_NAMES[code]]
-    return [folded(name) for name in (*spoken, *column.names)]
+@functools.lru_cache(256)
+def _names(column: Column) -> tuple[str, ...]:
+    spoken = [column.language, *names_of(_code(column.language))] if column.language else []
+    return tuple(map(folded, (*spoken, *column.names)))
 
 
 def _mentions(cells: Sequence[str], column: Column) -> list[int]:
@@ -148,10 +137,20 @@ def _mentions(cells: Sequence[str], column: Column) -> list[int]:
     return [at for at, words in headings.items() if names.intersection(words) and "id" not in words[1:]]
 
 
-def _language(heading: str) -> str | None:
-    """As in `de`, `de_DE`, `German` or `German (formal)`."""
-    first, *_ = _words(re.split(r"[-_(]", heading)[0].replace(" ", "")) or [""]
-    return _LANGUAGES.get(first)
+def _language(heading: str, columns: Sequence[Column] = ()) -> str | None:
+    """As in `de`, `de_DE`, `German`, `allemand` or `German (formal)`. The columns' own may be any language."""
+    name = folded(re.split(r"[-_(#]", heading)[0])
+    wanted = [_code(column.language) for column in columns if column.language]
+    return next((code for code in wanted if name in map(folded, names_of(code))), _languages().get(name))
+
+
+def _code(language: str) -> str:
+    return _language(language) or short_code(language)
+
+
+@functools.cache
+def _languages() -> dict[str, str]:
+    return {folded(name): code for name, code in all_names().items()}
 
 
 def _distinct(places: Sequence[int | None]) -> list[int] | None:

@@ -90,14 +90,10 @@ def _keys(path: Path, keys: list[str], forms: Sequence[Form]) -> list[tuple[Colu
     else:
         is_plain = not form[0].is_chosen and all(column.holds in ("text", "texts") for column in form)
         places = headers.places_by_language(keys, form, path) if is_plain else None
-        if not places and not (is_plain and len(keys) == len(form) and not _is_out_of_order(keys, form)):
+        if not places and not (is_plain and len(keys) == len(form) and not headers.is_out_of_order(keys, form)):
             raise unclear(path, form, keys)
     found = zip(form, places or range(len(form)), strict=True)
     return [(column, column.names[0] if place == headers.ABSENT else keys[place]) for column, place in found]
-
-
-def _is_out_of_order(names: Sequence[str], form: Form) -> bool:
-    return any(headers.places_by_name(names, [column]) not in (None, [at]) for at, column in enumerate(form))
 
 
 def _value(value: Any, column: Column, line: int, path: Path) -> Any:

@@ -4,10 +4,11 @@ from collections import Counter
 from pathlib import Path
 
 from regard.data.files import Spoken
-from regard.data.headers import Column
+from regard.data.headers import Column, Form, is_out_of_order
 from regard.data.records import records_of, sampled_rows
 from regard.data.shapes import Shape, named_shape
 from regard.data.tables import Row
+from regard.data.words import number_in
 from regard.documents.glossary import check_forms, check_term
 from regard.errors import RegardError
 from regard.spec.languages import short_code
@@ -25,9 +26,9 @@ def read_glossary(path: Path, source: str | None = None, target: str | None = No
     sample, rest = sampled_rows(
         path, [form], Spoken((short_code(source), short_code(target))) if source and target else None
     )
-    records = records_of(path, sample, rest, named_shape(path, sample, [form]) or _bare(sample)) if sample else ()
+    shape = sample and (named_shape(path, sample, [form]) or _bare(path, sample, form))
     glossary: dict[str, list[str]] = {}
-    for line, cells in records:
+    for line, cells in records_of(path, sample, rest, shape) if shape else ():
         place = f"Line {line} of {path}"
         if not cells[0]:
             raise RegardError(f"{place} has no term.")
@@ -43,7 +44,15 @@ def read_glossary(path: Path, source: str | None = None, target: str | None = No
     return glossary
 
 
-def _bare(sample: list[Row]) -> Shape:
+def _bare(path: Path, sample: list[Row], form: Form) -> Shape:
     """With no header, a row of one cell is a term to keep, and no title."""
     width = max(2, Counter(row.width for row in sample).most_common(1)[0][0])
+    first, *others = [row.cells for row in sample if len(row.cells) > 1] or [[]]
+    is_numbered = width > 2 and all(number_in(cells[0]) is not None for cells in others or [first])
+    languages = [column._replace(names=()) for column in form]  # `to` or `target` may well be the first term
+    if is_numbered or is_out_of_order(first, languages):
+        raise RegardError(
+            f"{path} does not show which columns hold the terms and their translations. It starts with "
+            f"{str(first)[:200]}. Give it a header that names them `term` and `translation`."
+        )
     return Shape(0, Row(0, [""] * width, width), [0, 1])
