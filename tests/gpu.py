@@ -1,7 +1,7 @@
 """The GPU that tests run on: a real one if REGARD_TEST_GPU is set, and else the CPU behind a pretended `torch.cuda`.
 
 The pretended graph is as strict as a real one. It replays the very operations that it saw, on the same tensors and
-with the same Python numbers, and refuses any that would make the host wait.
+with the same Python numbers, and refuses any that would make the host wait. Its tensors are those of `gpu_memory`.
 """
 
 import contextlib
@@ -10,24 +10,27 @@ import inspect
 import os
 from types import SimpleNamespace
 
+import gpu_memory
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import register_dataclass, tree_leaves
 
 import regard
 from regard import ops
 from regard.ops.cuda import fused, library
 from regard.ops.cuda.device import Gpu
 from regard.ops.dispatch import using
+from regard.ops.layout import Segments
 
 IS_REAL = bool(os.environ.get("REGARD_TEST_GPU"))
-DEVICE = torch.device("cuda", 0) if IS_REAL else torch.device("cpu")
+DEVICE = torch.device("cuda", 0) if IS_REAL else gpu_memory.DEVICE
 DTYPES = [torch.float32, torch.bfloat16] if IS_REAL else [torch.float32]  # Triton's interpreter has no bfloat16
 only_real = pytest.mark.skipif(not IS_REAL, reason="needs a GPU: `make test-gpu`")
 only_pretended = pytest.mark.skipif(IS_REAL, reason="watches the pretended GPU")
 
 _WAITS = {"_local_scalar_dense", "nonzero", "lift_fresh", "equal", "masked_select", "_unique2", "bincount"}
+register_dataclass(Segments)  # so that its tensors are found among a kernel's arguments
 
 
 class _Graph(TorchDispatchMode):
@@ -36,7 +39,10 @@ class _Graph(TorchDispatchMode):
         self.calls, self._events = [], events
 
     def __torch_dispatch__(self, function, _types, arguments=(), keywords=None):
-        if function._schema.name.removeprefix("aten::") in _WAITS:
+        name, operands = gpu_memory.name_of(function), gpu_memory.tensors_in(arguments)
+        is_masked = name in gpu_memory.INDEXING and torch.bool in [x.dtype for x in gpu_memory.tensors_in(arguments[1])]
+        leaves = (keywords or {}).get("device", DEVICE) != DEVICE or any(x.is_cpu and x.dim() for x in operands)
+        if name in _WAITS or is_masked or leaves:
             raise RuntimeError(f"{function} is not permitted while capturing")
         return self.note(functools.partial(function, *arguments, **keywords or {}))
 
@@ -91,7 +97,7 @@ def _flash(query, key, value, query_bounds, key_bounds, most_queries, most_keys,
     runs, (left, right) = [], (size if size >= 0 else most_keys + most_queries for size in window_size)
     splits = query_bounds.diff().tolist(), *[key_bounds.diff().tolist()] * 2
     for q, k, v in zip(*map(torch.split, (query, key, value), splits, strict=True), strict=True):
-        visible = torch.ones(len(q), len(k), dtype=torch.bool).tril(right).triu(-left)
+        visible = q.new_ones(len(q), len(k), dtype=torch.bool).tril(right).triu(-left)
         q, k, v = (x.transpose(0, 1) for x in (q, k, v))
         runs.append(torch.nn.functional.scaled_dot_product_attention(q, k, v, visible, scale=scale).transpose(0, 1))
     return torch.cat(runs)
@@ -105,11 +111,13 @@ def _called_as(real, pretended):
     return call
 
 
+@contextlib.contextmanager
 def pretend(patch, kernels=None):
     """Makes "cuda" usable. Gives the list to which the pretended GPU adds "capture", "replay" and "wait"."""
     events, capturing = [], []
     if IS_REAL:
-        return events
+        yield events
+        return
     from torch.nn.attention import varlen
 
     @contextlib.contextmanager
@@ -125,8 +133,9 @@ def pretend(patch, kernels=None):
     def launch(run, *arguments):
         def call():
             with using(None):
-                return run(*arguments)
+                return gpu_memory.on_contents(run, *arguments)
 
+        assert not any(each.is_cpu for each in gpu_memory.tensors_in(arguments))
         with _disable_current_modes():
             return capturing[0].note(call) if capturing else call()
 
@@ -136,7 +145,7 @@ def pretend(patch, kernels=None):
     }
     event = SimpleNamespace(record=lambda: None, synchronize=lambda: events.append("wait"))
     pretended = {
-        "device": lambda _: contextlib.nullcontext(),
+        "device": lambda _: gpu_memory.placing(),
         "stream": lambda _: contextlib.nullcontext(),
         "Stream": lambda _: None,
         "Event": lambda: event,
@@ -152,7 +161,10 @@ def pretend(patch, kernels=None):
     patch.setattr("regard.ops.cuda.weights.gc", SimpleNamespace(collect=lambda: 0))
     for module in ("regard.model", "regard.training.trainer", "regard.training.plan"):
         patch.setattr(f"{module}.choose_gpu", lambda device, _: Gpu(DEVICE) if device == "cuda" else None)
-    return events
+    patch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)  # `.data = ` cannot change a class
+    patch.setattr(torch.backends.mkldnn, "enabled", False)  # its LSTM is for the host alone
+    with gpu_memory.placing():
+        yield events
 
 
 def both(folder):

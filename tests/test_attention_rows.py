@@ -38,12 +38,12 @@ def test_a_few_rows_give_the_same_bits_as_many(precision):
 )
 def test_rounding_survives_a_large_bias_on_the_keys(saved, size, precision, device, monkeypatch):
     """As Pythia's have. A softmax ignores it, so the model's outputs do not change."""
-    gpu.pretend(monkeypatch)
-    exact, model = regard.load(saved("gpt2")[1], device="cpu"), regard.load(saved("gpt2")[1], precision, device)
-    prompt, torch_seeded = list(range(5, 40)), torch.Generator().manual_seed(0)
-    for block in model.module.decoder.blocks:
-        layer, rows = block.mixer.key_rows
-        layer.bias.data[rows] += size * torch.randn(rows.stop - rows.start, generator=torch_seeded)
-    output = model.generate(prompt, max_tokens=12, min_tokens=12, logprobs=True)
-    for found in (output.logprobs, model.score(output.tokens, prompt)):
-        assert found == pytest.approx(exact.score(output.tokens, prompt), abs=0.15 * tiny.INT8_SLACK)
+    with gpu.pretend(monkeypatch):
+        exact, model = regard.load(saved("gpt2")[1], device="cpu"), regard.load(saved("gpt2")[1], precision, device)
+        prompt, torch_seeded = list(range(5, 40)), torch.Generator().manual_seed(0)
+        for block in model.module.decoder.blocks:
+            layer, rows = block.mixer.key_rows
+            layer.bias.data[rows] += size * torch.randn(rows.stop - rows.start, generator=torch_seeded)
+        output = model.generate(prompt, max_tokens=12, min_tokens=12, logprobs=True)
+        for found in (output.logprobs, model.score(output.tokens, prompt)):
+            assert found == pytest.approx(exact.score(output.tokens, prompt), abs=0.15 * tiny.INT8_SLACK)

@@ -40,7 +40,8 @@ close = functools.partial(torch.testing.assert_close, atol=1e-3, rtol=1e-3)
 
 @pytest.fixture(autouse=True)
 def events(monkeypatch, caplog):
-    yield gpu.pretend(monkeypatch)
+    with gpu.pretend(monkeypatch) as events:
+        yield events
     assert [
         record.message for record in caplog.get_records("call") if "GPU" in record.message or "CUDA" in record.message
     ] == []
@@ -166,6 +167,23 @@ def test_hooks_changed_weights_and_inspection(saved):
     ours.module.decoder.register_forward_hook(lambda _, __, hidden: seen.append((len(hidden), hidden.device)))
     agree(*([model.generate([5, 6, 7], min_tokens=5, max_tokens=5, logprobs=True)] for model in (ours, theirs)))
     assert seen == [(3, gpu.DEVICE), *[(1, gpu.DEVICE)] * 4]
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [
+        lambda x: x + torch.arange(3),
+        lambda x: torch.cat((x, torch.tensor([1.0]))),
+        lambda x: torch.ones(3)[x.long()],
+        lambda x: torch.zeros(()).add_(x.sum()),
+        lambda x: x.numpy(),
+    ],
+)
+def test_the_device_refuses_the_host_s_tensors(slip):
+    """On a GPU, this shows that the pretended one has the right rules."""
+    slip(torch.ones(3))
+    with pytest.raises((RuntimeError, TypeError)):
+        slip(torch.tensor([1.0, 1.0, 1.0], device=gpu.DEVICE))
 
 
 @gpu.only_pretended

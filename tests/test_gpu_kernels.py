@@ -193,11 +193,11 @@ def test_a_kernel_that_fails_its_trial_is_never_used(fault, monkeypatch, caplog)
 @pytest.mark.parametrize("name", ["llama", "t5"] if gpu.IS_REAL else ["llama"])
 def test_a_whole_model_on_the_kernels(saved, name, monkeypatch, caplog):
     """Through every trial, and graphs with rows of padding."""
-    gpu.pretend(monkeypatch, fused._kernels())
-    ours, theirs = (
-        model.generate([5, 9, 7], beams=3, max_tokens=4 if gpu.IS_REAL else 2, logprobs=True)
-        for model in gpu.both(saved(name)[1])
-    )
+    with gpu.pretend(monkeypatch, fused._kernels()):
+        ours, theirs = (
+            model.generate([5, 9, 7], beams=3, max_tokens=4 if gpu.IS_REAL else 2, logprobs=True)
+            for model in gpu.both(saved(name)[1])
+        )
     assert ours.tokens == theirs.tokens and "eagerly" not in caplog.text and "failed" not in caplog.text
     close(ours.logprobs, theirs.logprobs)
 

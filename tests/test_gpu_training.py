@@ -3,6 +3,7 @@
 import copy
 
 import gpu
+import numpy as np
 import pytest
 import rules
 import test_variants as variants
@@ -10,8 +11,10 @@ import torch
 from gpu import DEVICE
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from test_training_steps import lessons
-from training_data import TRANSLATOR, logged, parallel
+from torch.utils._python_dispatch import _disable_current_modes
+from training_data import ENCODER, TRANSLATOR, logged, pairs, parallel, write_lines
 
 import regard
 from regard import RegardError, ops
@@ -27,7 +30,7 @@ from regard.ops.training.launcher import Launcher
 from regard.training.learner import Learner, count_targets
 from regard.training.objectives import Lesson
 from regard.training.optimiser import Optimiser
-from regard.training.recipe import Recipe
+from regard.training.recipe import IMAGE_TASKS, Recipe
 from regard.training.stepper import Stepper
 
 TOLERANCES = {"float32": 2e-3, "bfloat16": 0.1}  # of a tensor's size
@@ -37,8 +40,8 @@ FLASHED = [ops.Rule(0.3), ops.Rule(0.3, True), ops.Rule(0.3, True, 2), ops.Rule(
 @pytest.fixture(autouse=True)
 def _pretending(monkeypatch, caplog):
     torch.manual_seed(0)
-    gpu.pretend(monkeypatch)
-    yield
+    with gpu.pretend(monkeypatch):
+        yield
     assert not any("failed its check" in record.message for record in caplog.get_records("call"))
 
 
@@ -107,7 +110,8 @@ def test_each_chain_compiles_as_one_graph():
     calls = {"loss": (x[:, 0], x[0, 0], targets, 0.1), "gate": (x, "gelu_tanh"), "rotate": (x, x[:, 0], False)}
     for name, chain in library._CHAINS.items():
         compiled = torch.compile(chain, fullgraph=True, backend="eager")
-        torch.testing.assert_close(compiled(*calls[name]), chain(*calls[name]))
+        with _disable_current_modes():  # under which nothing is compiled
+            torch.testing.assert_close(compiled(*calls[name]), chain(*calls[name]))
 
 
 def stepper(module, **settings):
@@ -204,6 +208,41 @@ def test_a_run_begun_on_the_cpu_ends_on_the_gpu_as_it_would_have(tmp_path, monke
     ):
         ours, theirs = (read(logged(tmp_path / run, kind)[-1]) for run in ("run", "whole"))
         assert ours == pytest.approx(theirs, rel=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "settings"),
+    [
+        ("translation", "t5", {"lora": 2, "average": 2}),
+        ("chat", "llama", {"optimiser": "muon", "accumulation": 2}),
+        ("lm", "gpt2", {"recompute": True}),
+        ("mlm", None, {"spec": ENCODER}),
+        ("classification", "bert", {}),
+        ("images", "vit", {"lora": 2}),
+        ("captions", "clip", {}),
+    ],
+)
+def test_every_task_trains_as_on_the_cpu(saved, tmp_path, task, name, settings):
+    rows = [f"{source}\t{'six' in source if task == 'classification' else target}" for source, target in pairs(12)]
+    data = write_lines(tmp_path / ("text.txt" if task.endswith("lm") else "pairs.tsv"), rows * 3)
+    if task in IMAGE_TASKS:
+        data = tmp_path / "images"
+        for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (10, 24, 24, 3), np.uint8)):
+            (path := data / "ab"[number % 2] / f"{number}.png").parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(path)
+            path.with_suffix(".txt").write_text(rows[number])
+    settings |= {
+        "data": data,
+        "base": name and saved(name)[1],
+        "steps": 2,
+        "validate_every": 2,
+        "validation_share": 0.2,
+    }
+    settings |= {"precision": "float32", "dropout": 0.0, "attention_dropout": 0.0, "rate": 1e-3, "quiet": True}
+    for device in ("cuda", "cpu"):
+        regard.train(task, out=tmp_path / device, device=device, threads=1, **settings)
+    ours, theirs = ([row["loss"] for row in logged(tmp_path / device, "validation")] for device in ("cuda", "cpu"))
+    assert ours and ours == pytest.approx(theirs, rel=5e-3)
 
 
 def test_processes_on_gpus_join_by_nccl(monkeypatch):
