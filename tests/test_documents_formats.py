@@ -7,6 +7,7 @@ import itertools
 import json
 import re
 
+import markdown
 import pysubs2
 import pytest
 from hypothesis import given, settings
@@ -31,9 +32,9 @@ def fragments(*pieces, size=14):
     return st.lists(st.sampled_from(pieces), max_size=size).map("".join)
 
 
-def translate(source, format="text", model=str.upper, column=None):
+def translate(source, format="text", model=str.upper, column=None, target=None):
     output = ""
-    for item in formats.read_document(io.StringIO(source, newline=""), format, column):
+    for item in formats.read_document(io.StringIO(source, newline=""), format, column, target):
         if isinstance(item, Passage):
             masked = map(MASKER.mask, sentences.split(item.content, "en"))
             item = item.write(
@@ -85,6 +86,8 @@ def test_a_long_line_with_no_end_is_cut_and_nothing_is_lost(unit):
     [
         *("https://example.com/a_b?x=1~2", "https://en.wikipedia.org/wiki/A_(b)", "www.example.com", "me@example.org"),
         *("`pip install foo`", "<code>x = y</code>", "{{ user }}", "{name}", "{}", "${home}", "{% if x %}", "$PATH"),
+        *("%{name}", "#{name}", ":name", "<%= user %>", "<?= $a ?>", "$t(a.b)", "{n, number, percent}", "{:>4}"),
+        *(":warning:", ":+1:", "{: .note }", '{ width="3" }', "src\\main\\app", "\\times", "a\\_b\\_c", "to_text()"),
         *("%s", "%(name)s", "%1$d", "/usr/local/bin", "C:\\temp\\a.txt", "snake_case", "--dry-run", "@bob", "<br>"),
         *(
             "\x1b[32m",
@@ -107,9 +110,37 @@ def test_protected_text_is_hidden_from_the_model_and_comes_back(kept):
     assert translate(f"See {kept}, now.") == f"SEE {kept}, NOW."
 
 
-@pytest.mark.parametrize("text", ["Up 5% since May.", "He and/or she paid $5 at AT&T.", "It is 100%sure -- or not."])
+@pytest.mark.parametrize(
+    "text",
+    ["At 3:30, note: a:b is 1:2.", "Up 5% since May.", "He and/or she paid $5 at AT&T.", "It is 100%sure -- or not."],
+)
 def test_ordinary_prose_is_not_masked(text):
     assert shown_to_model(text) == [text]
+
+
+def test_what_is_only_layout_does_not_cut_words_or_join_them():
+    assert shown_to_model("A docu\xadment\\nof mine.\\r\\n\\tThe end") == ["A document of mine.", "The end"]
+    assert translate("One line\\nand more.\\n") == "ONE LINE\\nAND MORE.\\n"
+
+
+CHOICES = (
+    "WE HAVE {count, plural, offset:1 =0 {NONE} one {# FILE OF {name}} "
+    "other {{kind, select, big-one {# BIG FILES} other {# FILES}} HERE}} TODAY."
+)
+
+
+def test_each_choice_of_a_message_is_translated_by_itself():
+    assert translate(lower_prose(CHOICES)) == CHOICES
+    assert shown_to_model(lower_prose(CHOICES))[:3] == ["we have", "none", "X1 file of X2"]
+
+
+@quick
+@given(fragments("X1", "X2", "X3", "[1]", " ", "Wort ", ".", "eins"))
+def test_whatever_the_model_writes_a_message_keeps_its_syntax(reply):
+    def syntax(message):
+        return re.findall(r"\{\w+, \w+,|offset:1|(?:=0|one|other) \{|[{}]", message)
+
+    assert syntax(translate(CHOICES, model=lambda _: reply)) == syntax(CHOICES)
 
 
 def test_text_that_looks_like_a_marker_is_not_confused_with_one():
@@ -137,6 +168,8 @@ def test_markers_may_change_places():
 
 def test_an_address_is_not_joined_to_a_word():
     assert translate("The http://a.b page", model=lambda _: "Die X1-Seite") == "Die http://a.b Seite"
+    for enclosed in ("[`a`](http://a.b)", "`http://a.b`", "<http://a.b>"):
+        assert translate(f"The {enclosed} page", "markdown", lambda _: "Die X1-Seite") == f"Die {enclosed}-Seite"
 
 
 def test_sentences_from_a_script_without_spaces_get_them():
@@ -192,6 +225,61 @@ SOME <b>HTML</b>
 [keep]: /keep "keep"
 """
 
+SITE = """import Tabs from '@theme/Tabs';
+
+[TOC]
+
+(keep-label)=
+:::keep
+SOME TEXT :keep: AND [A LINK][keep.module] OR [keep.name][]
+:::
+
+::::keep[A **BOLD** TITLE]{#keep}
+::: keep ANOTHER TITLE
+> :::{keep}
+> :class: keep
+> QUOTED
+> :::
+
+::: {.keep title="keep"}
+<b class="keep">TAGGED</b>
+:::
+::: keep.module
+    options: keep
+
+/// keep | A TITLE
+![A PICTURE](keep.png){ width="300" }
+///
+
+--8<-- "keep this.md"
+
+*[keep]: keep this
+
+A TERM
+: ITS MEANING
+
+!!! keep this "A TITLE"
+    THE BODY, WHICH
+    GOES ON.
+
+    ???+ keep
+
+        - AN ITEM
+
+        ```
+        !!! keep "keep"
+            keep
+        ```
+
+=== "A TAB"
+
+    ITS TEXT
+
+        keep
+
+!!! THIS IS ONLY LOUD
+"""
+
 HTML = """<!doctype html>
 <html lang=en><head><title>A TITLE</title><script>if (a < b) keep()</script></head>
 <body class='keep'><!-- keep -->
@@ -236,16 +324,40 @@ keep-name
 def lower_prose(document):
     return re.sub(
         r"(?<![<!/\w])[A-Z]+\b",
-        lambda match: match[0] if match[0] in ("WEBVTT", "STYLE", "NOTE") else match[0].lower(),
+        lambda match: match[0] if match[0] in ("WEBVTT", "STYLE", "NOTE", "TOC") else match[0].lower(),
         document,
     )
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
-@pytest.mark.parametrize(("format", "expected"), [("markdown", MARKDOWN), ("html", HTML), ("srt", SRT), ("vtt", VTT)])
+@pytest.mark.parametrize(
+    ("format", "expected"), [("markdown", MARKDOWN), ("markdown", SITE), ("html", HTML), ("srt", SRT), ("vtt", VTT)]
+)
 def test_all_prose_changes_and_nothing_else_does(format, expected, line_end):
     expected = expected.replace("\n", line_end)
     assert translate(lower_prose(expected), format) == expected
+
+
+@quick
+@given(
+    st.lists(st.tuples(st.integers(0, 2), st.sampled_from(['!!! note "a b"', "!!! tip", "c *d*", "- e"])), max_size=6)
+)
+def test_admonitions_are_read_as_python_markdown_reads_them(lines):
+    def page(source):
+        return markdown.markdown(source, extensions=["admonition"])
+
+    source, depth = "", 0
+    for wanted, line in [*lines, (2, "f")]:
+        depth = min(depth, wanted)
+        source += "    " * depth + line + "\n\n"
+        if line.startswith("!"):
+            source += "    " * (depth := depth + 1) + "g\n\n"
+    assert page(translate(source, "markdown")) == re.sub(r"\b[a-g]\b", lambda letter: letter[0].upper(), page(source))
+
+
+@pytest.mark.parametrize("source", ["[a][b](u)", "[^1][^2] a", "a [1][2]"])
+def test_brackets_side_by_side_keep_their_meaning(source):
+    assert markdown_tokens(translate(source, "markdown", str)) == markdown_tokens(source)
 
 
 def test_passages_know_their_lines():
@@ -299,7 +411,10 @@ def test_a_translation_stays_text_in_html_and_subtitles(reply):
         assert not re.search("<[/a-z]", output)
 
 
-def test_html_declares_the_encoding_that_is_written():
+def test_html_declares_the_encoding_and_language_that_are_written():
+    page = """<html LANG=en-US xml:lang='en' data-lang="en"><p lang="fr">"""
+    assert translate(page, "html", target="deu_Latn") == page.replace("en-US", "de").replace("'en'", "'de'")
+    assert translate(page, "html", target='"><b') == translate(page, "html") == page
     assert translate('<meta charset="ISO-8859-1">', "html") == '<meta charset="utf-8">'
 
 

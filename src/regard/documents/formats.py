@@ -9,6 +9,7 @@ from typing import Literal
 from regard.data.files import BOM, joined, suffix_of
 from regard.documents.marked import Document
 from regard.errors import RegardError
+from regard.spec.languages import standard_tag
 
 Format = Literal["text", "wrapped", "markdown", "html", "srt", "vtt", "csv", "jsonl"]
 
@@ -35,18 +36,20 @@ def check_format(format: Format, column: str | None) -> None:
         raise RegardError(f"A column is a name, and goes with the format (--format) 'csv' or 'jsonl', not {format!r}.")
 
 
-def read_document(lines: Iterable[str], format: Format, column: str | None = None) -> Document:
-    """The lines have their ends."""
+def read_document(
+    lines: Iterable[str], format: Format, column: str | None = None, target: str | None = None
+) -> Document:
+    """The lines have their ends. `target` is the language that they are to be translated to."""
     check_format(format, column)
     rest = iter(lines)
     first = next(rest, "")
     if first.startswith(BOM):  # a byte-order mark would hide the first line's meaning
         yield first[0]
         first = first[1:]
-    yield from _read(itertools.chain(filter(None, [first]), rest), format, column)
+    yield from _read(itertools.chain(filter(None, [first]), rest), format, column, target)
 
 
-def _read(lines: Iterable[str], format: Format, column: str | None) -> Document:
+def _read(lines: Iterable[str], format: Format, column: str | None, target: str | None) -> Document:
     if format in ("text", "wrapped"):
         from regard.documents.text import read_text, read_wrapped
 
@@ -62,7 +65,7 @@ def _read(lines: Iterable[str], format: Format, column: str | None) -> Document:
     if format == "html":
         from regard.documents.html import read_html
 
-        return read_html(joined(lines, "The document"))
+        return read_html(joined(lines, "The document"), language=target and standard_tag(target))
     from regard.documents.markdown import read_markdown
 
     return read_markdown(joined(lines, "The document"))

@@ -24,6 +24,7 @@ _INLINE = {
 }
 _ENDED_BY_THE_NEXT = {"p", "li", "dt", "dd", "td", "th", "tr", "option"}
 _LAYOUT = re.compile(r"([ \t\n\r\f]{2,}|[\t\n\r\f])")
+_LANGUAGE = re.compile(r"""(?i)(\s(?:xml:)?lang\s*+=\s*+["']?)[\w-]+""")
 _CHARSET = re.compile(r"""(?i)(charset\s*=\s*["']?)(?!utf-8)[\w:.-]+""")
 
 
@@ -61,7 +62,8 @@ class _Parser(HTMLParser):
     handle_decl = handle_pi = unknown_decl = handle_comment  # type: ignore[assignment]
 
 
-def read_html(source: str, first_line: int = 1) -> Document:
+def read_html(source: str, first_line: int = 1, language: str | None = None) -> Document:
+    """`language` is the tag of the one that the page is to be in."""
     run, raw_run, line = list[Marked](), list[str](), first_line
     for event, raw in itertools.chain(_elements(_events(source, first_line)), [(_Event("void", 0, 0), "")]):
         if not run:
@@ -75,10 +77,17 @@ def read_html(source: str, first_line: int = 1) -> Document:
             content, original = join(run), "".join(raw_run)
             write = functools.partial(_write, entities.spellings(original))
             yield Passage(content, line, write) if has_words(content.text) else original
-            yield _CHARSET.sub(r"\1utf-8", raw) if event.name == "meta" else raw  # which is what is written
+            yield _declaring(event.name, raw, language)
             run, raw_run = [], []
             continue
         raw_run.append(raw)
+
+
+def _declaring(name: str, tag: str, language: str | None) -> str:
+    """The tag, with the encoding and the language that are written."""
+    if name == "html" and language:
+        return _LANGUAGE.sub(lambda match: match[1] + language, tag)
+    return _CHARSET.sub(r"\1utf-8", tag) if name == "meta" else tag
 
 
 def _events(source: str, first_line: int) -> Iterator[tuple[_Event, str]]:

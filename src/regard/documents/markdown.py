@@ -7,9 +7,11 @@ from typing import Any
 
 import pyromark
 from pyromark import Options
+from pyromark.event import BrokenLink
 
 from regard.data.words import has_words
 from regard.documents import entities
+from regard.documents.dialects import disguised
 from regard.documents.html import read_html
 from regard.documents.marked import BREAK, CLOSE, OPEN, SIGN, WORD, Document, Marked, Passage, join, mark
 from regard.documents.protect import CODE_ELEMENT, protect, tag_kind
@@ -36,6 +38,7 @@ _OPENERS = {
     }.items()
 }
 _LEAVES = {"Code": WORD, "InlineMath": WORD, "DisplayMath": WORD, "FootnoteReference": SIGN}
+_LINKS_WITH_TEXT = "Inline", "Reference", "ReferenceUnknown"
 _CODE_ELEMENT = re.compile(CODE_ELEMENT.encode())
 _ESCAPE = re.compile(rf"\\([!-/:-@\[-`{{-~])|{entities.REFERENCE.pattern}")
 
@@ -47,8 +50,16 @@ _IN_BLOCK = {"TableCell": r"\|", "Heading": r"(?<!\w)#(?=#*$)"}
 
 
 def read_markdown(source: str) -> Document:
-    events = pyromark.events_with_range(with_line_feeds(source), options=OPTIONS, merge_text=True)
-    return _Reader(source.encode()).read(events)
+    shown = disguised(with_line_feeds(source).encode())
+    resolve = functools.partial(_defined_elsewhere, shown)
+    events = pyromark.events_with_range(shown.decode(), options=OPTIONS, merge_text=True, broken_link_callback=resolve)
+    return _Reader(source.encode(), shown).read(events)
+
+
+def _defined_elsewhere(source: bytes, link: BrokenLink) -> tuple[str, str] | None:
+    """A site may have the reference of `[text][name]` in another file. One pair of brackets is more likely text."""
+    starts_a_link = source.startswith(b"(", link["span"]["end"])
+    return None if link["link_type"] == "Shortcut" or starts_a_link else ("", "")
 
 
 def _parts(event: Any) -> tuple[str, str, Any]:
@@ -63,7 +74,8 @@ def _tagged(variant: Any) -> tuple[str, Any]:
 
 
 class _Reader:
-    def __init__(self, source: bytes) -> None:
+    def __init__(self, source: bytes, shown: bytes) -> None:
+        self._shown = shown  # to the parser
         self._source, self._done, self._line = source, 0, 1  # all before `done` is given out, or is in `run`
         self._run: list[Marked] = []
         self._run_start, self._block = 0, ""
@@ -74,7 +86,7 @@ class _Reader:
             (kind, name, details), start, end = _parts(event), span["start"], span["end"]
             if end <= skipped_until or kind == "SoftBreak":
                 continue
-            if kind == "Start" and name in ("Link", "Image") and details["link_type"] not in ("Inline", "Reference"):
+            if kind == "Start" and name in ("Link", "Image") and details["link_type"] not in _LINKS_WITH_TEXT:
                 yield from self._add(WORD, start, skipped_until := self._link_end(end))  # its text is its address
             elif kind == "Start" and name in _OPENERS:
                 opener = _OPENERS[name].match(self._source, start)
@@ -137,7 +149,7 @@ class _Reader:
             end = span["end"]
         yield self._copy(start)
         line, raw = self._line, self._copy(end)
-        if raw.split() == "".join(pieces).split():
+        if self._shown[start:end].decode().split() == "".join(pieces).split():
             yield from read_html(raw, line)
         else:
             yield raw

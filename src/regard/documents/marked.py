@@ -11,7 +11,8 @@ SIGN = "\ufdd1"  # plays no part in the sentence: an emoji, a footnote's number
 OPEN = "\ufdd2"
 CLOSE = "\ufdd3"
 BREAK = "\ufdd4"  # a line end that reads as a space
-KINDS = WORD + SIGN + OPEN + CLOSE + BREAK
+WALL = "\ufdd5"  # syntax that no word may cross, as between a message's singular and its plural
+KINDS = WORD + SIGN + OPEN + CLOSE + BREAK + WALL
 MARK = re.compile(f"[{KINDS}]")
 
 

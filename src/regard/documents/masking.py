@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from regard.data.words import LETTER, contains, has_words
 from regard.documents.glossary import Glossary
-from regard.documents.marked import BREAK, CLOSE, KINDS, OPEN, SIGN, WORD, Marked, join, partners
+from regard.documents.marked import BREAK, CLOSE, KINDS, OPEN, SIGN, WALL, WORD, Marked, join, partners
 
 # Of a dozen styles, t5-small copies these best: it takes the first for a name, and reads past the second.
 MARKER = re.compile(r"[Xx](\d{1,3})|\[(\d{1,3})\]")
@@ -75,7 +75,7 @@ class Masker:
     def mask(self, source: Marked) -> Sentence:
         if not has_words(source.text):
             return Sentence(source, "", source)
-        whole = source if source.text.isascii() else source._replace(text=_DECOMPOSED.sub(_compose, source.text))
+        whole = source if source.text.isascii() else source._replace(text=_tidied(source.text))
         before, core, after = whole.cut(_core_bounds(self._outline(whole.text)))
         core, breaks = _without_breaks(core)
         core, kept, terms = self._with_terms(core)
@@ -85,6 +85,7 @@ class Masker:
 
     def _outline(self, text: str, kept: tuple[tuple[int, int], ...] = ()) -> str:
         """The text with each character that the model must not see replaced by a kind of mark."""
+        text = text.replace(WALL, SIGN)  # it ends a sentence, unless `require` keeps several together
         for start, end in kept:
             text = text[:start] + WORD * (end - start) + text[end:]
         if lacking := self._lacking(text).difference(KINDS):
@@ -118,8 +119,9 @@ class Masker:
         return Marked(text + core.text[done:], core.marks), tuple(kept), tuple(terms)
 
 
-def _compose(match: re.Match[str]) -> str:
-    return unicodedata.normalize("NFC", match[0])
+def _tidied(text: str) -> str:
+    """A soft hyphen would cut a word in two for the model, and has no place in another language's words."""
+    return _DECOMPOSED.sub(lambda match: unicodedata.normalize("NFC", match[0]), text.replace("\xad", ""))
 
 
 def _is_part_of_word(character: str) -> bool:

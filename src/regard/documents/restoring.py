@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from regard.documents.marked import BREAK, CLOSE, MARK, OPEN, Marked, join, mark, partners
+from regard.documents.marked import BREAK, CLOSE, MARK, OPEN, WORD, Marked, join, mark, partners
 from regard.documents.masking import MARKER, Sentence, Slot
 
 _ADDRESS = re.compile(r"://|^www\.|.@.")
@@ -116,13 +116,19 @@ def _fill(parts: Parts) -> Marked:
             or re.match(r" [.,](?!\w)", text)
         ):
             text = text.lstrip()
-        elif _ADDRESS.search(last.content.render()) and last.kind != CLOSE:
+        elif _ends_in_address(last.content):
             text = _JOINED_WORD.sub(" ", text)  # or the word would become part of the address
         filled.append(Marked(text.rstrip() if part is None or part.hugs_left else text))
         if part:
             filled.append(part.content)
         text, last = "", part
     return join(filled)
+
+
+def _ends_in_address(content: Marked) -> bool:
+    """One that nothing encloses, as a link or a code span would."""
+    last = content.marks[-1] if content.text.endswith(WORD) else ""
+    return bool(_ADDRESS.search(last)) and not last.endswith(("`", ">"))
 
 
 def _with_breaks(core: Marked, breaks: Sequence[tuple[float, str]]) -> Marked:

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 import sentencex
 
 from regard.data.words import LETTER
-from regard.documents.marked import BREAK, CLOSE, OPEN, SIGN, WORD, Marked, join
+from regard.documents.marked import BREAK, CLOSE, OPEN, SIGN, WALL, WORD, Marked, join
 
 MAX_SENTENCE = 600  # characters. A longer one is cut, at the end of a clause if it has one
 _WINDOW, _LOOKAHEAD = 4096, 256  # characters
 
-_GAP = re.compile(r"[\t\n\v\f\r\x1c-\x1e\x85\u2028\u2029]\s*| {3,}")  # layout, which no sentence crosses
+_GAP = re.compile(rf"[\t\n\v\f\r\x1c-\x1e\x85\u2028\u2029{WALL}]\s*| {{3,}}")  # which no sentence crosses
 # sentencex never cuts inside quotation marks or brackets, and a model drops the end of a long speech. So it is shown
 # the text with these as spaces.
-_HIDDEN = re.compile(rf"""["“”„«»‹›()\[\]「」『』（）*{SIGN}{OPEN}{CLOSE}{BREAK}]|['‘’](?:(?!\w)|(?<!\w.))""")
+_HIDDEN = re.compile(rf"""["“”„«»‹›()\[\]「」『』（）*{SIGN}{WALL}{OPEN}{CLOSE}{BREAK}]|['‘’](?:(?!\w)|(?<!\w.))""")
 _OPENING = re.compile(rf"""(?:(?<=[\s{BREAK}{CLOSE}])\S+|[{OPEN}(\[“„«「『（]+)\Z""")
 _CLAUSE_ENDS = (re.compile(r"[;；]\s*|\s[—–]\s"), re.compile(r"[,:]\s+|[，、：]"), re.compile(rf"[\s{BREAK}]+"))
 

@@ -29,6 +29,13 @@ def short_code(code: str) -> str:
     return code.lower() if len(code) == 2 else _parts(code)[0]
 
 
+def standard_tag(code: str) -> str | None:
+    """As the web spells it, such as `de` or `zh-Hant`. A model's own name for a language may have none."""
+    import langcodes
+
+    return langcodes.standardize_tag(code) if langcodes.tag_is_valid(code) else None
+
+
 def single_language(code: str) -> str | None:
     """The shortest code of a language, or None for a group such as `gem`, `mul`, `ROMANCE` or `es+pt`."""
     is_code = re.fullmatch(r"[a-z]{2,3}([_-]\w+)?", code) and short_code(code) not in _groups()

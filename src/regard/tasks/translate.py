@@ -97,7 +97,7 @@ class Translator:
     def _read(self, lines: Iterable[str], format: Format, column: str | None) -> Document:
         if self._bare and format != "text":
             raise RegardError(f"Bare translation takes plain text, not {format}. Give the format 'text'.")
-        return read_document(lines, format, column)
+        return read_document(lines, format, column, self.task.target)
 
     def _steps(self, document: Document) -> Iterator[_Step]:
         for item in document:
