@@ -250,14 +250,19 @@ def test_generation_settings_are_the_defaults(copy_of):
     assert len(model.generate([9], beams=2, min_tokens=5).tokens) == 5
 
 
-@pytest.mark.parametrize("mode", ["mean_tokens", "max_tokens", "cls_token", "lasttoken"])
-def test_sentence_transformers_pooling(saved, copy_of, mode):
-    folder = copy_of("bert")
+def sentence_model(folder, mode="mean_tokens", **settings):
     kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
     modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
     (folder / "modules.json").write_text(json.dumps(modules))
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(settings))
+    return folder
+
+
+@pytest.mark.parametrize("mode", ["mean_tokens", "max_tokens", "cls_token", "lasttoken"])
+def test_sentence_transformers_pooling(saved, copy_of, mode):
+    folder = sentence_model(copy_of("bert"), mode)
     texts, tokenizer = (
         ["one two three", "the lazy dog jumps over ten"],
         transformers.AutoTokenizer.from_pretrained(folder),
@@ -268,3 +273,44 @@ def test_sentence_transformers_pooling(saved, copy_of, mode):
             mode, states[-1]
         )
         np.testing.assert_allclose(vector, pooled / pooled.norm(), atol=1e-5)
+
+
+def test_a_default_prompt_and_fewer_dimensions_hold_and_are_exported(copy_of, tmp_path):
+    plain = regard.load(folder := sentence_model(copy_of("bert")))
+    settings = {"prompts": {"query": "one two: ", "document": ""}, "default_prompt_name": "query", "truncate_dim": 8}
+    edit_json(folder / "config_sentence_transformers.json", **settings)
+    regard.load(folder).export(tmp_path / "out")
+    for model in map(regard.load, (folder, tmp_path / "out")):
+        assert np.array_equal(model.embed(["the dog"]), plain.embed(["one two: the dog"])[:, :8])
+        assert np.array_equal(model.embed("the dog", prefix=""), plain.embed("the dog")[:8])
+        assert model.embed([]).shape == (0, 8)
+    edit_json(folder / "1_Pooling/config.json", include_prompt=False)
+    with pytest.raises(RegardError, match=r"include_prompt .* not supported"):
+        regard.load(folder)
+
+
+def test_a_prefix_starts_every_window(copy_of):
+    folder = sentence_model(copy_of("bert"))
+    length = len(regard.load(folder).tokenizer.encode(["one two the dog"])[0])
+    (folder / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": length}))
+    model = regard.load(folder)
+    np.testing.assert_allclose(
+        model.embed("the dog the dog", prefix="one two "), model.embed("one two the dog"), 0, 1e-6
+    )
+    with pytest.raises(RegardError, match="no room"):
+        model.embed("a", prefix="one two " * 9)
+
+
+@pytest.mark.parametrize("activation", ["linear.Identity", "activation.Sigmoid", "activation.Tanh"])
+def test_a_reranker_s_activation(saved, copy_of, activation):
+    folder = copy_of("bert-classifier")
+    settings = {"activation_fn": f"torch.nn.modules.{activation}"}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(settings))
+    if "Tanh" in activation:
+        with pytest.raises(RegardError, match="'Tanh', which is not supported"):
+            regard.load(folder)
+        return
+    model = regard.load(folder)
+    logits = saved("bert-classifier")[0](torch.tensor(model.tokenizer.encode(["the dog"]))).logits[0]
+    wanted = getattr(torch.nn, activation.split(".")[1])()(logits).sort(descending=True).values
+    assert [label.score for label in model.classify("the dog")] == pytest.approx(wanted.tolist(), abs=1e-4)

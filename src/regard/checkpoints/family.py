@@ -37,9 +37,12 @@ class Labeller:
         if named.keys() != set(map(str, range(len(named)))):
             raise RegardError(f"id2label in config.json must name each label from 0 to {len(named) - 1}.")
         ranker = config.section("sentence_transformers").get("activation_fn", str)
-        is_raw = (ranker or config.get("sbert_ce_default_activation_function", str, "")).endswith("Identity")
-        usual = "raw" if is_raw else "sigmoid" if len(named) == 1 else "softmax"
+        ranker = (ranker or config.get("sbert_ce_default_activation_function", str, "")).rpartition(".")[2]
+        usual = "sigmoid" if len(named) == 1 else "softmax"
         scores = config.choice("problem_type", {**PROBLEM_TYPES, None: usual}, None)
+        scores = Config({"activation_fn": ranker}, "the reranker's settings").choice(
+            "activation_fn", {"": scores, "Identity": "raw", "Sigmoid": "sigmoid"}
+        )
         return Classifier(tuple(str(named[str(at)]) for at in range(len(named))), self.reads, self.transform, scores)
 
     @property

@@ -16,7 +16,7 @@ from regard import nn
 from regard.checkpoints import native
 from regard.checkpoints.families import family_of
 from regard.checkpoints.family import Family
-from regard.checkpoints.folder import Config, holds_weights, locate
+from regard.checkpoints.folder import SENTENCE_SETTINGS, Config, holds_weights, locate
 from regard.checkpoints.sources import Grid, Shape, Source, all_sources, as_array, part_shapes
 from regard.checkpoints.tensors import Stored, Tensors, open_tensors
 from regard.checkpoints.usage import read_usage, tokenizer_settings
@@ -113,6 +113,8 @@ def _config(folder: Path) -> tuple[Family, Config]:
     config = Config.read(folder / "config.json")
     if config.values.get("quantization_config"):
         raise RegardError("This checkpoint is quantised for another library. Load the original with precision int8.")
+    if activation := Config.read(folder / SENTENCE_SETTINGS).get("activation_fn", str):  # a reranker's
+        config = config.fixed({"sentence_transformers": {"activation_fn": activation}})
     family = family_of(config.get("model_type", str, ""))
     return family, config.with_defaults(family.defaults)
 

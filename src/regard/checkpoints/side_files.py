@@ -8,6 +8,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from regard.checkpoints.family import Family, Settings
+from regard.checkpoints.folder import SENTENCE_SETTINGS
 from regard.checkpoints.usage import DECODING_NAMES
 from regard.checkpoints.vocabularies import original_files
 from regard.spec import Decoding, Pooling, Spec, Usage
@@ -125,6 +126,11 @@ def _pooling(pooling: Pooling, width: int) -> dict[str, Any]:
         ],
         "1_Pooling/config.json": {"word_embedding_dimension": width, **flags},
         "sentence_bert_config.json": {"max_seq_length": pooling.max_length, "do_lower_case": pooling.lower_case},
+        SENTENCE_SETTINGS: {
+            "prompts": {"default": pooling.prefix} if pooling.prefix else {},
+            "default_prompt_name": "default" if pooling.prefix else None,
+            "truncate_dim": pooling.dimensions,
+        },
     }
 
 

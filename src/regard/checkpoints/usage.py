@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from regard.checkpoints.folder import Config, read_json, read_template
+from regard.checkpoints.folder import SENTENCE_SETTINGS, Config, read_json, read_template
 from regard.errors import RegardError
 from regard.spec import Decoding, Pooling, Spec, Task, Usage
 from regard.spec.part import Count, Index, checked
@@ -69,7 +69,7 @@ def read_usage(folder: Path, config: Config, spec: Spec) -> Usage:
         end_tokens=(ends,) if isinstance(ends, int) else tuple(ends or ()),
         decoding=decoding,
         tasks=_tasks(config, decoding) if reads_source and spec.head else (),
-        pooling=_pooling(folder),
+        pooling=_pooling(folder, spec),
         tidy_spaces=tokenizer.get("clean_up_tokenization_spaces", bool, False),
         chat_template=_chat_template(folder, tokenizer),
         template_tokens=tuple(sorted(special_tokens(tokenizer).items())),
@@ -111,24 +111,27 @@ def _tasks(config: Config, decoding: Decoding) -> tuple[Task, ...]:
     return tuple(tasks)
 
 
-def _pooling(folder: Path) -> Pooling:
+def _pooling(folder: Path, spec: Spec) -> Pooling:
     if not (folder / "modules.json").exists():
         return Pooling()
     sentence = Config.read(folder / "sentence_bert_config.json")
     limit = sentence.get("max_seq_length", int) or Config.read(folder / "tokenizer_config.json").get(
         "model_max_length", float
     )
+    whole = Config.read(folder / SENTENCE_SETTINGS)
+    prompts = whole.get("prompts", dict[str, str | None], {})
     pooling = Pooling(
         max_length=int(limit) if limit and limit < 2**31 else None,
         lower_case=sentence.get("do_lower_case", bool, False),
+        prefix=whole.choice("default_prompt_name", {None: "", **({} if spec.classifier else prompts)}) or "",
+        dimensions=whole.get("truncate_dim", Count),
     )
     for entry in checked(read_json(folder / "modules.json"), list[Any], "modules.json"):
         module = Config(entry, "modules.json")
         kind = module.get("type", str, "").rpartition(".")[2]
         if kind == "Pooling":
-            pooling = replace(
-                pooling, mode=_pooling_mode(folder / Path(module.get("path", str, "")).name / "config.json")
-            )
+            path = folder / Path(module.get("path", str, "")).name / "config.json"
+            pooling = replace(pooling, mode=_pooling_mode(path, bool(pooling.prefix)))
         elif kind == "Normalize":
             pooling = replace(pooling, normalise=True)
         elif kind != "Transformer":
@@ -136,8 +139,10 @@ def _pooling(folder: Path) -> Pooling:
     return pooling
 
 
-def _pooling_mode(path: Path) -> Any:
+def _pooling_mode(path: Path, has_prefix: bool) -> Any:
     settings = Config(read_json(path), str(path))
+    if has_prefix:
+        settings.expect({"include_prompt": True})
     flags = [key.removeprefix("pooling_mode_") for key, on in settings.values.items() if "_mode_" in key and on]
     return settings.choice("pooling_mode", _POOLING_MODES, " and ".join(flags))
 

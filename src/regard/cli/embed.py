@@ -23,6 +23,7 @@ def embed(
     files: arguments.InputFiles = None,
     output: Annotated[Path | None, Option("--output", "-o", help="The .npy file to write.")] = None,
     truncate: arguments.Truncate = False,
+    prefix: Annotated[str | None, Option(help="Text to put before each line. By default, the model's.")] = None,
     encoding: arguments.Encoding = None,
     precision: arguments.Precision = None,
     device: arguments.Device = None,
@@ -38,14 +39,14 @@ def embed(
         raise RegardError(f"{output} is given both as an input and as --output. Name another file for the vectors.")
     import_model()
     from regard.engine.processes import sharing
-    from regard.tasks.embed import embed_each
+    from regard.tasks.embed import embed_each, vector_size
 
     runtime, refusals = load(model, precision, device, threads).runtime, Refusals()
     runtime.require("embed")
-    with sharing(lambda items: embed_each(runtime, items, truncate)) as work:
+    with sharing(lambda items: embed_each(runtime, items, truncate, prefix)) as work:
         if work is None:
             return
-        inputs, width = lines_or_images(runtime, files, encoding), runtime.spec.vector_size
+        inputs, width = lines_or_images(runtime, files, encoding), vector_size(runtime)
         items, again = itertools.tee(inputs.items)
         outcomes = zip(items, track(work(again), inputs.total), strict=True)
         if output is None:

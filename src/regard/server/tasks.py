@@ -15,7 +15,7 @@ from regard.server.settings import MAX_IMAGE_PIXELS, MAX_PASS_TOKENS, MAX_PROMPT
 from regard.spec import Options, Patches
 from regard.tasks.classify import Choices, Label
 from regard.tasks.classify import classify as classified
-from regard.tasks.embed import embed_each
+from regard.tasks.embed import embed_each, vector_size
 from regard.tasks.runtime import Runtime
 from regard.tasks.translate import Translator
 from regard.tasks.windows import Vectors, image_signal
@@ -60,8 +60,8 @@ def _items[Result](
 
 async def embeddings(exchange: Exchange, body: bodies.Embed) -> Json:
     runtime = exchange.served.runtime
-    if body.dimensions not in (None, runtime.spec.vector_size):
-        message = f"dimensions: this model's vectors have {runtime.spec.vector_size}, and cannot be shortened."
+    if body.dimensions not in (None, vector_size(runtime)):
+        message = f"dimensions: this model's vectors have {vector_size(runtime)}, and cannot be shortened."
         raise Refusal(message, code="unsupported_parameter", param="dimensions")
 
     def encoded(vector: Vectors) -> object:

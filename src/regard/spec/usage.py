@@ -132,6 +132,8 @@ class Pooling(Part):
     normalise: bool = False
     max_length: Count | None = None
     lower_case: bool = False
+    prefix: str = ""  # goes before each text, unless the caller gives another
+    dimensions: Count | None = None  # of the finished vector, that are kept
 
 
 class Picture(Part):

@@ -141,17 +141,22 @@ class Tasks(abc.ABC):
         return in_kind(texts, lambda items: summarize.summarize(self.runtime, items, options))
 
     @overload
-    def embed(self, inputs: Iterator[Input], truncate: bool = False) -> Iterator[Vectors]: ...  # type: ignore[overload-overlap]
+    def embed(  # type: ignore[overload-overlap]
+        self, inputs: Iterator[Input], truncate: bool = False, prefix: str | None = None
+    ) -> Iterator[Vectors]: ...
     @overload
-    def embed(self, inputs: Input | Iterable[Input], truncate: bool = False) -> Vectors: ...
-    def embed(self, inputs: Any, truncate: bool = False) -> Any:
-        """A float32 vector for each input. A long text is covered in windows, or with `truncate` by the first."""
+    def embed(self, inputs: Input | Iterable[Input], truncate: bool = False, prefix: str | None = None) -> Vectors: ...
+    def embed(self, inputs: Any, truncate: bool = False, prefix: str | None = None) -> Any:
+        """A float32 vector for each input. A long text is covered in windows, or with `truncate` by the first.
+
+        `prefix`, such as "query: ", starts each window. By default it is the checkpoint's, if that has one.
+        """
         runtime = self.runtime
         vectors = in_kind_with_refusals(
-            inputs, lambda items: embed.embed_each(runtime, items, truncate), runtime.dimensions
+            inputs, lambda items: embed.embed_each(runtime, items, truncate, prefix), runtime.dimensions
         )
         if isinstance(vectors, list):
-            return np.array(vectors, np.float32).reshape(-1, runtime.spec.vector_size)
+            return np.array(vectors, np.float32).reshape(-1, embed.vector_size(runtime))
         return vectors
 
     @overload

@@ -41,8 +41,9 @@ def even_slices(length: int, room: int, truncate: bool = False) -> list[slice]:
 
 
 class Reader:
-    def __init__(self, runtime: Runtime, truncate: bool = False, limit: int | None = None) -> None:
-        self._runtime, self._truncate = runtime, truncate
+    def __init__(self, runtime: Runtime, truncate: bool = False, limit: int | None = None, prefix: str = "") -> None:
+        """The `prefix` starts every window of a text."""
+        self._runtime, self._truncate, self._prefix = runtime, truncate, prefix
         context = (runtime.spec.encoder or runtime.spec.last_stack).context
         self._limit = min(context, limit or context)
 
@@ -64,7 +65,11 @@ class Reader:
 
     def _texts(self, texts: Iterable[str]) -> Iterator[list[Window]]:
         before, after = self._runtime.tokenizer.frame
-        room = max(1, self._limit - len(before) - len(after))
+        if self._prefix:  # a space at its end becomes part of the text's first token
+            before = before + next(self._runtime.tokenise([self._prefix.rstrip(" ")], framed=False))
+            texts = (self._prefix + text for text in texts)
+        if (room := self._limit - len(before) - len(after)) < 1 and self._prefix:
+            raise RegardError(f"The prefix leaves no room for a text in this model's {self._limit:,} tokens.")
         for tokens in self._runtime.tokenise(texts):
             if not tokens:
                 raise RegardError("An empty text has no tokens for this model to read. Leave it out.")
@@ -72,8 +77,8 @@ class Reader:
                 yield [Window(tokens)]
                 continue
             inside = tokens[len(before) : len(tokens) - len(after)]
-            pieces = (inside[piece] for piece in even_slices(len(inside), room, self._truncate))
-            yield [Window(before + piece + after, len(piece)) for piece in pieces]
+            pieces = (inside[piece] for piece in even_slices(len(inside), max(1, room), self._truncate))
+            yield [Window(tokens[: len(before)] + piece + after, len(piece)) for piece in pieces]
 
     def _pairs(self, pairs: Iterable[Sequence[str]]) -> Iterator[list[Window]]:
         sides = self._runtime.tokenise((check_text(text) for pair in pairs for text in pair), framed=False)
