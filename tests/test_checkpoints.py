@@ -52,6 +52,7 @@ def edit_weights(folder, change):
         ("llama", {"quantization_config": {"bits": 4}}, "quantised"),
         ("llama-tied", {"tie_word_embeddings": False}, "lack lm_head.weight"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("gpt2", {"is_causal": False}, "is_causal"),
         ("gpt2", {"n_head": 5}, "not a multiple"),
         ("gpt-neox", {"rope_parameters": {"rope_type": "longrope"}}, "'longrope', which is not supported"),
         ("qwen2", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types in config.json cannot be"),
@@ -248,6 +249,29 @@ def test_generation_settings_are_the_defaults(copy_of):
     assert (model.usage.decoding.temperature, model.usage.decoding.top_k, model.usage.end_tokens) == (0.6, 50, (1, 7))
     assert len({tuple(model.generate([9], min_tokens=5).tokens) for _ in range(9)}) > 1
     assert len(model.generate([9], beams=2, min_tokens=5).tokens) == 5
+
+
+def test_the_activation_that_t5_saved_outranks_the_one_that_it_came_from(saved, copy_of):
+    edit_json((folder := copy_of("flan-t5")) / "config.json", dense_act_fn="relu")
+    wanted = tiny.reference_logits(type(saved("flan-t5")[0]).from_pretrained(folder), [0, 5, 6], [7, 8, 9])
+    torch.testing.assert_close(regard.load(folder).logits([0, 5, 6], [7, 8, 9]), wanted, atol=1e-3, rtol=0)
+
+
+def test_a_checkpoint_s_stop_strings_hold_and_are_exported(copy_of, tmp_path):
+    whole = regard.load(folder := copy_of("t5")).generate([5, 9, 17, 33, 9, 17], max_tokens=12).text
+    edit_json(folder / "generation_config.json", stop_strings=whole[2])
+    regard.load(folder).export(tmp_path / "out")
+    for model in map(regard.load, (folder, tmp_path / "out")):
+        assert model.generate([5, 9, 17, 33, 9, 17], max_tokens=12).text == whole.partition(whole[2])[0]
+
+
+@pytest.mark.parametrize(
+    "setting", [{"guidance_scale": 3.0}, {"watermarking_config": {"bias": 2}}, {"eta_cutoff": 0.1}]
+)
+def test_decoding_that_is_not_implemented_is_refused(copy_of, setting):
+    edit_json((folder := copy_of("llama")) / "generation_config.json", do_sample=True, **setting)
+    with pytest.raises(RegardError, match=next(iter(setting))):
+        regard.load(folder)
 
 
 def sentence_model(folder, mode="mean_tokens", **settings):

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import sentencepiece
+import transformers
 import translators
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -45,6 +46,22 @@ def test_the_older_files_give_what_the_published_tokenizer_does(name, kind, tmp_
     (tokens,) = published.encode([TEXT])
     assert converted.locate(TEXT)[0] == tokens and converted.decode(tokens) == published.decode(tokens)
     assert (converted.control_tokens, converted.pair_frame) == (published.control_tokens, published.pair_frame)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("openai-community/gpt2", {"add_prefix_space": True}),
+        ("sentence-transformers/all-MiniLM-L6-v2", {"do_lower_case": False}),
+        ("sentence-transformers/all-MiniLM-L6-v2", {"strip_accents": False, "tokenize_chinese_chars": False}),
+    ],
+)
+def test_some_settings_outrank_the_published_tokenizer(name, change, tmp_path):
+    folder = shutil.copytree(locate(name, weights=False), tmp_path / "copy", ignore=shutil.ignore_patterns("model.*"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_settings(folder).values | change))
+    ours = Tokenizer(find_tokenizer(folder, tokenizer_settings(folder), "GPT2Tokenizer")).encode([TEXT])
+    assert ours == [transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)]
+    assert ours != Tokenizer(folder / "tokenizer.json").encode([TEXT])
 
 
 @pytest.fixture(scope="module", params=["unigram", "bpe"])

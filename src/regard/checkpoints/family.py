@@ -85,6 +85,8 @@ class Family:
 
     def model(self, config: Config, labeller: Labeller | None) -> tuple[Spec, Names]:
         spec, names = self.describe(config), self.names(config)
+        if spec.decoder:
+            config.expect({"is_causal": True})
         if labeller is None:
             return spec, names
         return replace(spec, head=None, classifier=labeller.classifier(config)), names | labeller.names

@@ -14,6 +14,7 @@ from torch.nn import Parameter
 
 from regard import nn
 from regard.checkpoints import native
+from regard.checkpoints.amended import Amended
 from regard.checkpoints.families import family_of
 from regard.checkpoints.family import Family
 from regard.checkpoints.folder import SENTENCE_SETTINGS, Config, holds_weights, locate
@@ -32,7 +33,7 @@ class Checkpoint:
 
     module: nn.Transformer
     usage: Usage = field(default_factory=Usage)
-    tokenizer: Path | Converted | None = None
+    tokenizer: Path | Amended | Converted | None = None
     on_disk: dict[Tensor, Callable[[], Tensor]] = field(default_factory=dict)
     rounded: dict[Tensor, Callable[[], Rounded | None]] = field(default_factory=dict)  # None once it has changed
     rounding: Rounding | None = None  # the precision that a rounded model runs in by default

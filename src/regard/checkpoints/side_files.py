@@ -99,6 +99,7 @@ def _generation(decoding: Decoding, spec: Spec) -> Settings:
     rest = {
         "forced_bos_token_id": next((choices[0] for choices in decoding.opening[:1] if len(choices) == 1), None),
         "forced_eos_token_id": decoding.last_token,
+        "stop_strings": decoding.stop,
         "begin_suppress_tokens": decoding.banned_first,
         "suppress_tokens": [tokens[0] for tokens in decoding.banned_tokens if len(tokens) == 1],
         "bad_words_ids": [tokens for tokens in decoding.banned_tokens if len(tokens) > 1],

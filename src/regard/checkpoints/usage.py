@@ -18,12 +18,15 @@ DECODING_NAMES = {
     **{name: name for name in ("length_penalty", "early_stopping", "repetition_penalty", "top_k", "top_p", "min_p")},
 }
 _NOT_IMPLEMENTED = {
-    **dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty")),
-    "typical_p": 1.0,
+    **dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty", "watermarking_config", "dola_layers")),
+    "guidance_scale": 1.0,
+    "penalty_alpha": 0.0,
+    "token_healing": False,
     "num_beam_groups": 1,
     "encoder_repetition_penalty": 1.0,
     "encoder_no_repeat_ngram_size": 0,
 }
+_SAMPLING_NOT_IMPLEMENTED = {"typical_p": 1.0, "epsilon_cutoff": 0.0, "eta_cutoff": 0.0, "top_h": None}
 _POOLING_MODES = {
     "mean": "mean",
     "max": "max",
@@ -88,7 +91,10 @@ def _decoding(settings: Config, base: Decoding, reads_source: bool) -> Decoding:
     for theirs, ours in DECODING_NAMES.items():
         if settings.values.get(theirs) is not None:
             fields[ours] = settings.values[theirs]
+    if stops := settings.get("stop_strings", str | list[str]):
+        fields["stop"] = (stops,) if isinstance(stops, str) else tuple(stops)
     if settings.get("do_sample", bool, False):
+        settings.expect(_SAMPLING_NOT_IMPLEMENTED)
         fields = {"top_k": 50, **fields, "temperature": settings.get("temperature", float, 1.0), "beams": 1}
     if (first := settings.get("forced_bos_token_id", Index)) is not None and reads_source:
         fields["opening"] = ((first,),)

@@ -11,6 +11,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from regard.checkpoints.amended import Amended, amended
 from regard.checkpoints.folder import Config, read_json
 from regard.checkpoints.usage import special_tokens
 from regard.errors import RegardError
@@ -213,11 +214,11 @@ class Converted:
         return json.loads(_extended(build(self.folder, self.settings), self.folder, self.settings).to_str())
 
 
-def find_tokenizer(folder: Path, settings: Config, usual_class: str) -> Path | Converted | None:
-    format = _FORMATS.get(settings.get("tokenizer_class", str, usual_class).partition("Tokenizer")[0])
+def find_tokenizer(folder: Path, settings: Config, usual_class: str) -> Path | Amended | Converted | None:
+    format = _FORMATS.get(kind := settings.get("tokenizer_class", str, usual_class).partition("Tokenizer")[0])
     present = [(folder / name).exists() for name in format.files] if format else []
     if (folder / "tokenizer.json").exists() and not (format and format.is_needed and all(present)):
-        return folder / "tokenizer.json"
+        return amended(folder / "tokenizer.json", settings, kind)
     return Converted(folder, format, settings) if format and any(present) else None
 
 

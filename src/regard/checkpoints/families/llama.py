@@ -19,7 +19,6 @@ def attention_of(config: Config) -> Attention:
 
 def describe(config: Config, mixers: list[Attention] | None = None) -> Spec:
     """`mixers` are those of each layer, for a family that has its own."""
-    config.expect({"is_causal": True})
     hidden, activation = config.get("intermediate_size", Count), config.choice("hidden_act", ACTIVATIONS)
     feed_forward = FeedForward(hidden, activation, gated=True, bias=config.get("mlp_bias", bool, False))
     mixers = mixers or [attention_of(config)] * config.get("num_hidden_layers", Depth)

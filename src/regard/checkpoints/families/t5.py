@@ -5,7 +5,7 @@ from regard.checkpoints.family import Family, Settings
 from regard.checkpoints.folder import Config
 from regard.checkpoints.layers import ACTIVATIONS, Depth, first_layer, vocabulary_settings
 from regard.checkpoints.sources import Names
-from regard.spec import Attention, FeedForward, Head, Layer, Norm, Relative, Spec, Stack
+from regard.spec import Activation, Attention, FeedForward, Head, Layer, Norm, Relative, Spec, Stack
 from regard.spec.part import Count
 
 _FEED_FORWARDS = {
@@ -15,10 +15,16 @@ _FEED_FORWARDS = {
 }
 
 
+def _feed_forward(config: Config) -> tuple[Activation, bool]:
+    """transformers derives two settings from `feed_forward_proj`, and saves them. They then outrank it."""
+    activation, gated = config.choice("feed_forward_proj", _FEED_FORWARDS)
+    return config.choice("dense_act_fn", {**ACTIVATIONS, None: activation}), config.get("is_gated_act", bool, gated)
+
+
 def describe(config: Config) -> Spec:
     width, depth = config.get("d_model", Count, 512), config.get("num_layers", Depth)
     attention = Attention(config.get("num_heads", Count), config.get("d_kv", Count, 64), scale=1.0, bias=False)
-    activation, gated = config.choice("feed_forward_proj", _FEED_FORWARDS)
+    activation, gated = _feed_forward(config)
     feed_forward = FeedForward(config.get("d_ff", Count), activation, gated, bias=False)
     positions = Relative(
         config.get("relative_attention_num_buckets", Count, 32),
@@ -57,7 +63,7 @@ def configure(spec: Spec) -> Settings:
 
 def names(config: Config) -> Names:
     table: Names = {"embedding": "shared", "head": "lm_head"}
-    up = ("wi_0", "wi_1") if config.choice("feed_forward_proj", _FEED_FORWARDS)[1] else ("wi",)
+    up = ("wi_0", "wi_1") if _feed_forward(config)[1] else ("wi",)
     for stack, last in (("encoder", 1), ("decoder", 2)):
         ours, stored = f"{stack}.blocks.{{}}", f"{stack}.block.{{}}.layer"
         table |= {

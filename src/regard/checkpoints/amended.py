@@ -1,0 +1,42 @@
+"""The few settings in tokenizer_config.json that transformers lets outrank tokenizer.json."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from regard.checkpoints.folder import Config
+
+_WORD_PIECES = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
+
+
+@dataclass(frozen=True)
+class Amended:
+    """Stands where the path of a tokenizer.json would, with some fields of one of its steps changed."""
+
+    path: Path
+    step: str
+    kind: str  # which that step must be
+    changes: dict[str, bool]
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def read_text(self, encoding: str) -> str:
+        definition = json.loads(text := self.path.read_text(encoding))
+        step = definition.get(self.step) or {}
+        if step.get("type") != self.kind or self.changes.items() <= step.items():
+            return text
+        return json.dumps(definition | {self.step: step | self.changes}, ensure_ascii=False)
+
+
+def amended(path: Path, settings: Config, tokenizer_class: str) -> Path | Amended:
+    if tokenizer_class in ("Bert", "DistilBert", "MPNet"):
+        given = {field: settings.get(key, bool) for key, field in _WORD_PIECES.items()}
+        return Amended(path, "normalizer", "BertNormalizer", {key: on for key, on in given.items() if on is not None})
+    if tokenizer_class in ("GPT2", "GPTNeoX", "Roberta", "Bart") and settings.get("add_prefix_space", bool):
+        return Amended(path, "pre_tokenizer", "ByteLevel", {"add_prefix_space": True})
+    return path
