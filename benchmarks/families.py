@@ -29,7 +29,7 @@ from regard.checkpoints.load import read_checkpoint
 from regard.checkpoints.vocabularies import find_tokenizer
 from regard.data.files import read_lines
 from regard.data.pairs import read_pairs
-from regard.data.sound import read_sound
+from regard.data.recordings import read_sound
 from regard.data.tokenizer import Tokenizer
 from regard.tasks import evaluate
 from regard.tasks.windows import signal_of

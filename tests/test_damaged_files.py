@@ -20,7 +20,7 @@ from training_data import TRANSLATOR
 from regard import spec
 from regard.data import labelled
 from regard.data.images import read_pixels
-from regard.data.sound import read_sound
+from regard.data.recordings import read_sound
 from regard.documents.formats import read_document
 from regard.documents.glossary import Glossary
 from regard.documents.marked import KINDS, Marked

@@ -27,7 +27,8 @@ def generation_settings(checkpoint: Path) -> dict[str, Any]:
 
 def spectrograms(paths: Iterable[str]) -> Floats:
     """Every engine's sound is read by the same code."""
-    from regard.data.sound import read_sound, spectrogram
+    from regard.data.recordings import read_sound
+    from regard.data.sound import spectrogram
 
     clips = (np.concatenate(list(read_sound(Path(path), Sound().rate))) for path in paths)
     return np.ascontiguousarray([spectrogram(samples, 100 * CLIP_SECONDS, 80, Sound()).T for samples in clips])

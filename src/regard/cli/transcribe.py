@@ -25,7 +25,7 @@ def transcribe(
     model: arguments.ModelName,
     files: Annotated[
         list[Path] | None,
-        Argument(metavar="[AUDIO...]", readable=False, help="WAV, FLAC, MP3, Ogg or AIFF. By default, standard input."),
+        Argument(metavar="[AUDIO...]", readable=False, help="Sound or video files. By default, standard input."),
     ] = None,
     language: arguments.Language = None,
     translate: Annotated[bool, Option("--translate", help="Write the speech's meaning in English.")] = False,

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +14,6 @@ from regard.spec import Sound
 
 type Samples = NDArray[np.float32]
 
-LOWEST_RATE, MOST_CHANNELS = 4000, 64
-READ_AT_ONCE = 1 << 16  # samples of each channel
 PAUSE_SECONDS = 0.3  # the stretch whose loudness says where to cut
 FLOOR, RANGE = 1e-10, 8  # of power, and the powers of ten that are kept below a window's loudest
 
@@ -24,33 +21,6 @@ FLOOR, RANGE = 1e-10, 8  # of power, and the powers of ten that are kept below a
 class Stretch(NamedTuple):
     start: int  # in samples
     samples: Samples
-
-
-def read_sound(path: Path, rate: int) -> Iterator[Samples]:
-    """Blocks of one channel at this rate."""
-    try:
-        import soundfile
-        import soxr
-    except ModuleNotFoundError:
-        raise RegardError("Sound files need soundfile and soxr. Install: pip install 'regard[audio]'") from None
-    try:
-        with path.open("rb") as raw, soundfile.SoundFile(raw.fileno(), closefd=False) as file:
-            if file.samplerate < LOWEST_RATE or file.channels > MOST_CHANNELS:
-                raise RegardError(
-                    f"{path} has {file.channels} channels of {file.samplerate:,} samples a second. The limits are "
-                    f"{MOST_CHANNELS} channels and at least {LOWEST_RATE:,} samples."
-                )
-            resampler = soxr.ResampleStream(file.samplerate, rate, 1)
-            while len(block := file.read(READ_AT_ONCE, "float32", always_2d=True)):
-                yield resampler.resample_chunk(checked_samples(block.mean(1), str(path)))
-            yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
-    except OSError as error:
-        raise RegardError(f"{path} cannot be read: {error.strerror or error}.") from None
-    except soundfile.LibsndfileError as error:
-        raise RegardError(
-            f"{path} is damaged, or not WAV, FLAC, MP3, Ogg or AIFF ({error.error_string.rstrip('.')}). "
-            "Convert another format first, as with: ffmpeg -i INPUT output.flac"
-        ) from None
 
 
 def checked_samples(samples: NDArray[np.floating], name: str) -> Samples:

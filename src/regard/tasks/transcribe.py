@@ -121,7 +121,9 @@ class Transcriber:
     def _read(self, recording: Any) -> Iterator[Stretch | float | RegardError]:
         blocks: Iterable[sound.Samples]
         if isinstance(recording, os.PathLike):
-            blocks = sound.read_sound(Path(recording), self._rate)
+            from regard.data.recordings import read_sound  # it needs an extra
+
+            blocks = read_sound(Path(recording), self._rate)
         else:
             samples = recording.numpy(force=True) if isinstance(recording, torch.Tensor) else recording
             if not isinstance(samples, np.ndarray) or samples.ndim != 1 or samples.dtype.kind != "f":
