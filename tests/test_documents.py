@@ -163,6 +163,13 @@ def test_the_format_follows_the_name(command, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.MD.gz", "out.md"]
 
 
+def test_a_format_that_would_be_damaged_is_refused(command, tmp_path):
+    (tmp_path / "en.json").write_text('{"title": "The house"}\n')
+    with pytest.raises(RegardError, match=r"en\.json is a \.json file.* --format"):
+        command("en.json")
+    assert command("en.json", "--format", "jsonl", "--column", "title").stdout == '{"title": "Das Haus"}\n'
+
+
 def test_a_table_keeps_the_mark_by_which_excel_knows_its_encoding(command, tmp_path):
     (tmp_path / "a.csv").write_text("text,n\nThe house,1\n", "utf-8-sig")
     command("a.csv", "--column", "text", "-o", "a.csv")

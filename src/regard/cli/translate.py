@@ -16,7 +16,7 @@ from regard.cli.review import Review
 from regard.cli.terminal import as_json, line_count, note, track, writing
 from regard.data.files import read_ended_lines, replacing
 from regard.data.folders import files_in
-from regard.documents.formats import Format, check_format, format_of
+from regard.documents.formats import Format, check_format, format_of, known_format
 from regard.documents.glossary_file import read_glossary
 from regard.errors import RegardError
 
@@ -111,11 +111,11 @@ def _documents_in(
         raise RegardError(f"One of {folder} and {output} holds the other. Keep the translation apart.")
     documents, others = [], []
     for path in files_in(folder):
-        kind, ending = format_of(path), path.suffix.lower()
+        kind, ending = known_format(path), path.suffix.lower()
         is_table, copy = kind in ("csv", "jsonl"), output / path.relative_to(folder)
         if ending == ".txt":
             documents.append(_Document(path, copy, format or "text", None))
-        elif kind != "text" and ending != ".gz" and (column or not is_table):
+        elif kind and ending != ".gz" and (column or not is_table):
             documents.append(_Document(path, copy, kind, column if is_table else None))
         else:
             others.append(str(path))

@@ -14,17 +14,32 @@ from regard.spec.languages import standard_tag
 Format = Literal["text", "wrapped", "markdown", "html", "srt", "vtt", "csv", "jsonl"]
 
 _SUFFIXES: dict[str, Format] = {
-    **dict.fromkeys((".md", ".markdown"), "markdown"),
+    **dict.fromkeys((".md", ".markdown", ".qmd", ".rmd"), "markdown"),
     **dict.fromkeys((".html", ".htm", ".xhtml"), "html"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     ".srt": "srt",
     ".vtt": "vtt",
 }
+# Line by line, their keys and commands would be translated along with their prose.
+_UNREAD = (
+    *(".json", ".arb", ".ipynb", ".yaml", ".yml", ".toml", ".ini", ".properties", ".strings", ".po", ".pot", ".ftl"),
+    *(".xml", ".xlf", ".xliff", ".tmx", ".resx", ".ts", ".svg", ".dita", ".ttml", ".ass", ".ssa"),
+    *(".rst", ".adoc", ".tex", ".mdx", ".rtf"),
+)
+
+
+def known_format(path: Path) -> Format | None:
+    return _SUFFIXES.get(suffix_of(path))
 
 
 def format_of(path: Path | None) -> Format:
-    return _SUFFIXES.get(suffix_of(path), "text") if path else "text"
+    if path and suffix_of(path) in _UNREAD:
+        raise RegardError(
+            f"{path} is a {suffix_of(path)} file, whose syntax Regard does not know and would damage. Convert it to "
+            "Markdown, HTML, subtitles, CSV or JSON Lines; or say with --format how to read it."
+        )
+    return (path and known_format(path)) or "text"
 
 
 def check_format(format: Format, column: str | None) -> None:
