@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from test_kernels import kernel, plain
 from torch.nn import Parameter
 
+import regard
 from regard.kernels.cpu import isa
 from regard.ops.rounded import levels_of, nibbles_of
 from regard.ops.weights import Weights
@@ -60,3 +61,15 @@ def test_no_sum_saturates_where_bytes_are_multiplied_in_16_bits(each, rounding, 
     saved = {weight: lambda: rounded} if is_saved else None
     actual = kernel("linear", x, weight, rectified=True, precision=rounding, each=each, saved=saved)
     assert relative_error(actual, plain("linear", x, weight)) < 0.01
+
+
+@pytest.mark.parametrize("name", ["gpt-neox", "gpt2"])
+def test_a_large_bias_before_the_head_costs_int8_nothing(saved, name):
+    """As Pythia's has. It adds the same to a token's logit everywhere."""
+    bias, errors = 20 * torch.randn(48, generator=torch.Generator().manual_seed(0)), []
+    for added in (0, bias):
+        exact, rounded = (regard.load(saved(name)[1], precision) for precision in ("float32", "int8"))
+        for model in (exact, rounded):
+            model.module.decoder.final_norm.bias.data += added
+        errors.append(rounded.logits(list(range(5, 25))) - exact.logits(list(range(5, 25))))
+    torch.testing.assert_close(*errors, atol=1e-3, rtol=0)

@@ -17,7 +17,7 @@ from regard.checkpoints.memory import check_memory
 from regard.data.files import checked_path
 from regard.data.tokenizer import Tokenizer
 from regard.engine.engine import Engine
-from regard.engine.sensitivity import Sensitivity
+from regard.engine.sensitivity import Sensitivity, origins_of
 from regard.errors import RegardError
 from regard.inspect.alignment import Alignment, align
 from regard.inspect.diagnosis import Diagnosis, diagnose
@@ -73,7 +73,16 @@ class Model(Tasks):
         on_gpu = GpuWeights(self._gpu, self.precision, read, *care) if self._gpu else None
         is_peaked = module.spec.kind == "encoder-decoder"  # a source leaves little choice
         return Weights(
-            self.precision, isa.chosen(), self.threads, read, tied, vocabulary, rounded, *care, is_peaked
+            self.precision,
+            isa.chosen(),
+            self.threads,
+            read,
+            tied,
+            vocabulary,
+            rounded,
+            *care,
+            is_peaked,
+            origins_of(module),
         ), on_gpu
 
     def _new_runtime(self) -> Runtime:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from regard.nn import Transformer
 from regard.nn.attention import Attention
 from regard.ops.weights import WHOLE_NUMBERS, Precision
 
@@ -35,3 +36,11 @@ class Sensitivity(NamedTuple):
         if precision in WHOLE_NUMBERS:
             return cls(2 if any(size > LARGE for size in sizes.values()) else 1, unrounded)
         return cls(4 if unrounded else 2, unrounded)
+
+
+def origins_of(module: Transformer) -> dict[Tensor, Tensor]:
+    """The last norm's bias can dwarf what tells one token's state from another's, so the head rounds without it."""
+    if not module.head or not module.decoder or len(module.head.transform):
+        return {}
+    bias = getattr(module.decoder.final_norm, "bias", None)
+    return {} if bias is None else {module.head.weight: bias}

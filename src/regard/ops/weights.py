@@ -50,6 +50,7 @@ class Weights:
     rest are in int4. `saved` reads a parameter that was stored rounded, which is packed just as it is. It gives None
     if the parameter has changed since. Attention rounds its numbers to `head_bytes` each, and the
     `unrounded` matrices stay in float32. A model `is_peaked` if a few tokens hold most of each prediction.
+    `origins` has, for some matrices, the bias that was last added to their inputs.
     """
 
     def __init__(
@@ -64,12 +65,13 @@ class Weights:
         head_bytes: int = 1,
         unrounded: Collection[Tensor] = (),
         is_peaked: bool = True,
+        origins: Mapping[Tensor, Tensor] | None = None,
     ) -> None:
         self.precision, self.isa, self.threads, self.head_bytes = precision, isa, threads, head_bytes
         self.read, self._tied, self._unrounded, self._slabs = read, set(tied), set(unrounded), Slabs()
         self._delicate, self._saved = {*tied, *delicate}, saved if saved and precision in WHOLE_NUMBERS else {}
         self._matrices: dict[tuple[Tensor, bool, bool], Matrix] = {}
-        self._is_peaked = is_peaked
+        self._is_peaked, self._origins = is_peaked, origins or {}
         self._previews: dict[tuple[Tensor, Product], Matrix] = {}
         self.lock = (
             threading.RLock()
@@ -98,7 +100,9 @@ class Weights:
             else:
                 values = self._values(parameter)
                 is_exact = precision not in WHOLE_NUMBERS and _is_bfloat(values)
-                matrix = self._pack(values, self._product(precision, is_exact), gated, rectified, centred=not is_exact)
+                origin = self._origins.get(parameter) if precision in WHOLE_NUMBERS else None
+                product = self._product(precision, is_exact)
+                matrix = self._pack(values, product, gated, rectified, centred=not is_exact, origin=origin)
             self._matrices[parameter, gated, rectified] = matrix
         return self._matrices[parameter, gated, rectified]
 
@@ -145,9 +149,12 @@ class Weights:
         rectified: bool,
         typical: Vector | None = None,
         centred: bool = True,
+        origin: Tensor | None = None,
     ) -> Matrix:
         rows, inputs = weight.shape
         matrix = self._empty(product, rows, inputs, gated, rectified)
+        if origin is not None:
+            matrix.origin[:inputs] = self.read(origin).numpy()
         if centred:  # bfloat16 values would not survive the subtraction
             matrix.centre[:], spread = self._moments(weight, matrix.padded_inputs)
             if typical is not None:
@@ -193,6 +200,8 @@ class Weights:
             saturates=self.isa.saturates and product is Product.BYTE,
             starts=aligned(np.zeros(columns, np.float32)),
             scales=aligned(np.zeros(columns, np.float32)),
+            offsets=aligned(np.zeros(columns, np.float32)),
+            origin=aligned(np.zeros(padded, np.float32)),
             centre=aligned(np.zeros(padded, np.float32)),
             balance=aligned(np.ones(padded, np.float32)),
         )

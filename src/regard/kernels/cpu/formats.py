@@ -9,6 +9,8 @@ int8 needs no calibration data because three exact rewrites of `x @ W.T` come be
 One scale for each row is then enough, so the integer sums run the whole depth uninterrupted. The output of a ReLU
 is not turned: most of it is exactly zero, which rounds without error and need not be multiplied at all.
 
+Where all x share a known part, as a norm's bias, that `origin` is taken out too, and its product with W joins the bias.
+
 int4 weights are rewritten in the same way, which leaves each row nearly Gaussian, and meet the same int8 activations.
 
 int16 takes only the first two. Its rows are scaled to a length of 32,767, so that no sum overflows 32 bits.
@@ -51,6 +53,8 @@ class Matrix(NamedTuple):
     saturates: int  # see `extent`
     starts: Floats  # by packed column: what each sum starts from, to cancel `byte_zero`
     scales: Floats  # by packed column
+    offsets: Floats  # by packed column: its product with the origin
+    origin: Floats  # by input
     centre: Floats  # by input
     balance: Floats  # by input, with the random signs
 
@@ -71,7 +75,8 @@ def encode(
 ) -> tuple[float, float]:
     """Writes a row in the matrix's format. Returns its scale, and its product with the centre.
 
-    For nibbles it writes bytes. For both, `spare` is left with the row as it was just before rounding.
+    A weight's product is with the origin. For nibbles it writes bytes. For bytes and nibbles, `spare` is left with
+    the row as it was just before rounding.
     """
     number_format = max(matrix.weight_format, BYTE) if is_weight else matrix.row_format
     sizes, shifts = splat(1e-30, GROUP), splat(0.0, GROUP)
@@ -79,8 +84,10 @@ def encode(
         x = load_before(row, index, matrix.inputs, GROUP)
         if matrix.rectified and not is_weight:
             x = maximum(0.0, x)
-        shifts = fma(x, load(matrix.centre, index, GROUP), shifts)
+        shifts = fma(x, load(matrix.origin if is_weight else matrix.centre, index, GROUP), shifts)
         if number_format == BYTE:
+            if not is_weight:
+                x -= load(matrix.origin, index, GROUP)
             x *= load(balance, index, GROUP)
             if not matrix.rectified:
                 x = hadamard(x)

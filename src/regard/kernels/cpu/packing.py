@@ -85,7 +85,8 @@ def pack(call: PackCall, worker: Ints) -> None:
                     matrix.scales[column] *= _fit_pairs(encoded, matrix.padded_inputs, room)
                     encoded = room
             else:
-                matrix.scales[column] = _encode_weights(call, call.order[column], scratch(worker), encoded)
+                scale, offset = _encode_weights(call, call.order[column], scratch(worker), encoded)
+                matrix.scales[column], matrix.offsets[column] = scale, offset
             if matrix.row_format == BYTE:
                 total = splat(0.0, GROUP)
                 for index in range(0, matrix.padded_inputs, GROUP):
@@ -100,18 +101,18 @@ def pack(call: PackCall, worker: Ints) -> None:
 
 
 @inline
-def _encode_weights(call: PackCall, number: int, room: Floats, out: Bytes) -> float:
-    """Writes one of the weight's rows, with a byte for each nibble. Returns its scale."""
+def _encode_weights(call: PackCall, number: int, room: Floats, out: Bytes) -> tuple[float, float]:
+    """Writes one of the weight's rows, with a byte for each nibble. Returns its scale and its offset."""
     matrix, turned = call.matrix, at(room, MAX_INPUTS)
     for index in range(0, matrix.padded_inputs, GROUP):
         store(room, index, _read(call.weight, number, index) - load(matrix.centre, index, GROUP))
-    scale, _ = encode(matrix, room, True, call.inverse_balance, turned, out)
+    scale, offset = encode(matrix, room, True, call.inverse_balance, turned, out)
     if matrix.weight_format == NIBBLE:
         gap = _best_gap(turned, matrix.padded_inputs, scale * 127 / (HIGHEST + 0.5))
         for index in range(0, matrix.padded_inputs, GROUP):
             store(out, index, fma(_level(load(turned, index, GROUP), gap), LEVEL_GAP, ROUNDER))
         scale = gap / LEVEL_GAP
-    return scale / GROUP if matrix.row_format == BYTE and not matrix.rectified else scale
+    return scale / GROUP if matrix.row_format == BYTE and not matrix.rectified else scale, offset
 
 
 @inline

@@ -56,9 +56,8 @@ class Products:
             return None
         matrix, order = self._weights.matrix(weight, gated, rectified), column_order(len(weight), gated)
         values = np.zeros(len(weight), np.float32) if bias is None else self._tape.fixed(bias).detach().numpy()
-        return Projection(
-            self._tape.count(x), rows_of(x), matrix, scale, aligned(values[order]), ACTIVATIONS[activation]
-        )
+        added = aligned(values[order] + scale * matrix.offsets)
+        return Projection(self._tape.count(x), rows_of(x), matrix, scale, added, ACTIVATIONS[activation])
 
     def linear(
         self,
