@@ -274,6 +274,22 @@ def test_decoding_that_is_not_implemented_is_refused(copy_of, setting):
         regard.load(folder)
 
 
+def test_an_adapter_is_not_left_out_in_silence(copy_of):
+    ((folder := copy_of("llama")) / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(RegardError, match="PEFT adapter"):
+        regard.load(folder)
+
+
+def test_a_chat_template_is_given_what_transformers_gives(copy_of):
+    template = (
+        "{% if tools is not none %}six{% endif %}{% if documents is defined %}ten{% endif %}{{ messages|tojson }}"
+    )
+    ((folder := copy_of("llama")) / "chat_template.jinja").write_text(template)
+    messages = [{"role": "user", "content": "é <b>"}]
+    wanted = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(messages)["input_ids"]
+    assert regard.load(folder).chat_prompt(messages) == wanted
+
+
 def sentence_model(folder, mode="mean_tokens", **settings):
     kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
     modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]

@@ -9,13 +9,14 @@ from typing import Any
 from regard.errors import RegardError
 from regard.spec.part import checked
 
-SENTENCE_SETTINGS = "config_sentence_transformers.json"
+SENTENCE_SETTINGS, ADAPTER_SETTINGS = "config_sentence_transformers.json", "adapter_config.json"
 
 _SETTINGS = [
     *("config.json", "generation_config.json", "regard.json", "tokenizer.json", "tokenizer_config.json"),
     *("chat_template.jinja", "modules.json", "sentence_bert_config.json", SENTENCE_SETTINGS, "*_Pooling/config.json"),
     *("preprocessor_config.json", "processor_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.txt", "vocab.json", "merges.txt", "source.spm", "target.spm", "spiece.model", "sentencepiece.bpe.model"),
+    ADAPTER_SETTINGS,
 ]
 _WEIGHTS = (  # in order of preference
     ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"],

@@ -17,7 +17,7 @@ from regard.checkpoints import native
 from regard.checkpoints.amended import Amended
 from regard.checkpoints.families import family_of
 from regard.checkpoints.family import Family
-from regard.checkpoints.folder import SENTENCE_SETTINGS, Config, holds_weights, locate
+from regard.checkpoints.folder import ADAPTER_SETTINGS, SENTENCE_SETTINGS, Config, holds_weights, locate
 from regard.checkpoints.sources import Grid, Shape, Source, all_sources, as_array, part_shapes
 from regard.checkpoints.tensors import Stored, Tensors, open_tensors
 from regard.checkpoints.usage import read_usage, tokenizer_settings
@@ -109,6 +109,11 @@ def empty_module(spec: Spec) -> nn.Transformer:
 
 
 def _config(folder: Path) -> tuple[Family, Config]:
+    if (folder / ADAPTER_SETTINGS).exists():
+        raise RegardError(
+            f"{folder} holds a PEFT adapter, which Regard would leave out. Merge it into its base with "
+            f"`merge_and_unload`, and save that. If these weights have it already, remove {ADAPTER_SETTINGS}."
+        )
     if not (folder / "config.json").exists():
         raise RegardError(f"{folder} is not a model: it has no config.json or {native.MANIFEST}.")
     config = Config.read(folder / "config.json")
