@@ -416,6 +416,7 @@ def test_html_declares_the_encoding_and_language_that_are_written():
     assert translate(page, "html", target="deu_Latn") == page.replace("en-US", "de").replace("'en'", "'de'")
     assert translate(page, "html", target='"><b') == translate(page, "html") == page
     assert translate('<meta charset="ISO-8859-1">', "html") == '<meta charset="utf-8">'
+    assert translate("<?xml version='1.0' encoding='GBK'?>", "html") == "<?xml version='1.0' encoding='utf-8'?>"
 
 
 def test_deep_nesting_is_no_trouble():

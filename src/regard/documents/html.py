@@ -25,6 +25,7 @@ _INLINE = {
 _ENDED_BY_THE_NEXT = {"p", "li", "dt", "dd", "td", "th", "tr", "option"}
 _LAYOUT = re.compile(r"([ \t\n\r\f]{2,}|[\t\n\r\f])")
 _LANGUAGE = re.compile(r"""(?i)(\s(?:xml:)?lang\s*+=\s*+["']?)[\w-]+""")
+_XML_ENCODING = re.compile(r"""\A(<\?xml\s[^>]{0,100}encoding\s*=\s*["'])(?!(?i:utf-8))[\w.-]+""")
 _CHARSET = re.compile(r"""(?i)(charset\s*=\s*["']?)(?!utf-8)[\w:.-]+""")
 
 
@@ -64,6 +65,7 @@ class _Parser(HTMLParser):
 
 def read_html(source: str, first_line: int = 1, language: str | None = None) -> Document:
     """`language` is the tag of the one that the page is to be in."""
+    source = _XML_ENCODING.sub(r"\1utf-8", source)
     run, raw_run, line = list[Marked](), list[str](), first_line
     for event, raw in itertools.chain(_elements(_events(source, first_line)), [(_Event("void", 0, 0), "")]):
         if not run:
