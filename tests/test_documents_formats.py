@@ -16,6 +16,7 @@ from markdown_it import MarkdownIt
 
 from regard import RegardError
 from regard.documents import formats, sentences
+from regard.documents.dialects import disguised
 from regard.documents.glossary import Glossary
 from regard.documents.marked import KINDS, Marked, Passage
 from regard.documents.masking import MARKER, Masker
@@ -119,7 +120,7 @@ def test_ordinary_prose_is_not_masked(text):
 
 
 def test_what_is_only_layout_does_not_cut_words_or_join_them():
-    assert shown_to_model("A docu\xadment\\nof mine.\\r\\n\\tThe end") == ["A document of mine.", "The end"]
+    assert shown_to_model("A docu\xadment\\nof mine.\\r\\n\\tThe end") == ["A document", "of mine.", "The end"]
     assert translate("One line\\nand more.\\n") == "ONE LINE\\nAND MORE.\\n"
 
 
@@ -358,6 +359,17 @@ def test_admonitions_are_read_as_python_markdown_reads_them(lines):
 @pytest.mark.parametrize("source", ["[a][b](u)", "[^1][^2] a", "a [1][2]"])
 def test_brackets_side_by_side_keep_their_meaning(source):
     assert markdown_tokens(translate(source, "markdown", str)) == markdown_tokens(source)
+
+
+@quick
+@given(
+    fragments(
+        *'é\n\n\r\t >[]"{}', "!!! a", "===", "???+", ":::", "///", " | ", ": ", "    ", "b c", "\\n", "```", size=20
+    )
+)
+def test_a_site_s_syntax_in_any_order_loses_no_letter(source):
+    assert len(disguised(source.encode()).decode().encode()) == len(source.encode())
+    assert re.sub(r"\W", "", translate(source, "markdown", str)) == re.sub(r"\W", "", source)
 
 
 def test_passages_know_their_lines():

@@ -7,37 +7,38 @@ which the reader copies from the original. A title stays in sight, as the headin
 import functools
 import re
 
-_MARGIN = rb"(?m)^(?P<margin>[ \t>]*+)"
-_END = rb"(?P<end>%s[ \t]*+)(?=\r?$)"
+_HEADING, _BULLET = b"# ", b"- "
+_HEADED_ITEM = b"-\t# "  # takes a body that is indented by four for prose, where a heading alone would leave it as code
 _INDENTED_BODY = rb"(?=\s*\n(?P=margin)(?: {4}|\t))"
-_CODE_LINES = (
+_ALONE = rb"(?=[ \t]*\r?$)"
+_WITHOUT_PROSE = (
     rb":{3,}+|/{3,}+",  # a container's start with no title, or its end
-    rb":[\w-]+:[ \t]+[\w./#-]+(?=[ \t]*\r?$)",  # an option of a MyST directive
-    rb"\([\w:.-]+\)=(?=[ \t]*\r?$)|\[(?i:_?_?toc_?_?)\](?=[ \t]*\r?$)|-+8<-+|\*\[[^\]\n]+\]:",  # and an abbreviation
+    rb":[\w-]+:[ \t]+[\w./#-]+" + _ALONE,  # an option of a MyST directive
+    rb"\([\w:.-]+\)=" + _ALONE,  # a MyST label
+    rb"\[(?i:_?_?toc_?_?)\]" + _ALONE,
+    rb"-+8<-+",  # a snippet
+    rb"\*\[[^\]\n]+\]:",  # an abbreviation
     rb"import (?:[\w*{}, ]+ from )?['\"]|export (?:const|default|function) \w+ ?[=(;]",  # MDX
 )
-_DISGUISES = [
-    (re.compile(_MARGIN + start + title + _END % end + after), disguise)
-    for start, title, end, after, disguise in (
-        # A list item takes an indented body for prose, where a heading would leave it as code.
-        (rb'(?P<start>(?:!!!|\?\?\?\+?|===[!+]{0,2})[\w -]*+")', rb"(?P<title>.*)", b'"', _INDENTED_BODY, b"-\t# "),
-        (rb"(?P<start>(?:!!!|\?\?\?\+?) [\w -]++)", rb"(?P<title>)", b"", _INDENTED_BODY, b"-\t# "),
-        (rb"(?P<start>:{3,}+[\w-]++\[)", rb"(?P<title>.*)", rb"\](?:\{[^{}\n]*+\})?", b"", b"# "),
-        (
-            rb"(?P<start>:{3,}+ ?(?:[\w-]++|\{admonition\}) ++|/{3,}+ [\w-]++ \| )",
-            rb"(?P<title>[^{:\s].*)",
-            b"",
-            b"",
-            b"# ",
-        ),
-        (rb"(?P<start>(?:%s)[^\r\n]*+)" % b"|".join(_CODE_LINES), rb"(?P<title>)", b"", b"", b"# "),
-        (rb"(?P<start>: )", rb"(?P<title>.*)", b"", b"", b"- "),  # a definition
-    )
-]
+
+
+def _line(start: bytes, title: bytes = b"", end: bytes = b"", then: bytes = b"") -> re.Pattern[bytes]:
+    whole = rb"(?m)^(?P<margin>[ \t>]*+)(?P<start>%s)(?P<title>%s)(?P<end>%s[ \t]*+)(?=\r?$)%s"
+    return re.compile(whole % (start, title, end, then))
+
+
+_DISGUISES = {
+    _line(rb'(?:!!!|\?\?\?\+?|===[!+]{0,2})[\w -]*+"', b".*", b'"', _INDENTED_BODY): _HEADED_ITEM,
+    _line(rb"(?:!!!|\?\?\?\+?) [\w -]++", then=_INDENTED_BODY): _HEADED_ITEM,
+    _line(rb":{3,}+[\w-]++\[", b".*", rb"\](?:\{[^{}\n]*+\})?"): _HEADING,
+    _line(rb":{3,}+ ?(?:[\w-]++|\{admonition\}) ++|/{3,}+ [\w-]++ \| ", rb"[^{:\s].*"): _HEADING,
+    _line(rb"(?:%s)[^\r\n]*+" % b"|".join(_WITHOUT_PROSE)): _HEADING,
+    _line(b": ", b".*"): _BULLET,  # a definition
+}
 
 
 def disguised(source: bytes) -> bytes:
-    for pattern, disguise in _DISGUISES:
+    for pattern, disguise in _DISGUISES.items():
         source = pattern.sub(functools.partial(_disguise, disguise), source)
     return source
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from regard.documents.entities import REFERENCE
-from regard.documents.marked import BREAK, CLOSE, KINDS, OPEN, SIGN, WALL, WORD, Marked, join, mark
+from regard.documents.marked import CLOSE, KINDS, OPEN, SIGN, WALL, WORD, Marked, join, mark
 
 CODE_ELEMENTS = ("code", "kbd", "samp", "var", "tt")
 VOID_ELEMENTS = frozenset("area base br col embed hr img input link meta source track wbr".split())  # noqa: SIM905
@@ -17,7 +17,7 @@ _WORDS = (
     r"(?<!`)(?P<ticks>`{1,3})[^`\n]{1,2000}(?P=ticks)",
     r"""\b(?:[a-z]{2,10}://|www\.|mailto:)(?:[^\s<>"`()“”«»。，]|\([^\s()]{0,200}\))+(?<![.,:;!?'’*\]\\])""",
     r"(?<![\w.+-])[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){1,8}",
-    r"\{\{\{?[^{}\n]{0,200}\}\}\}?|\{%[^{}\n]{0,200}%\}|[$%#]?\{(?![#\\.:]\D)[^{}\s]{0,100}\}",
+    r"\{\{\{?[^{}\n]{0,200}\}\}\}?|\{%[^{}\n]{0,200}%\}|[$%#]?\{(?![#\\])[^{}\s]{0,100}\}",
     r"\{ ?\w{1,50} ?, ?(?:number|date|time|duration|ordinal|spellout)\b[^{}\n]{0,100}\}",  # ICU
     r"<%[^<>\n]{0,200}%>|<\?[^<>\n]{0,200}\?>|\$t\([^()\n]{1,200}\)|(?<![^\s(\"']):[a-z][a-z_]{1,50}\b(?!:)",
     r"(?<![\d%])%(?:\([\w.]{1,50}\)|\d{1,2}\$)?[-+#0]?\d{0,2}(?:\.\d{1,2})?l{0,2}[sdifux@](?!\w)|%\w{1,50}%|(?<!\d)%\d\b",
@@ -44,7 +44,7 @@ _CHOICES = re.compile(
     r"\{\s*+\w++\s*+,\s*+(?:plural|selectordinal|select)\s*+,(?:\s*+offset:\s*+\d++)?\s*+=?[\w-]++\s*+\{"
 )
 _KEPT_IN_CHOICES = rf"(?P<wall>{_CHOICES.pattern}|\}}\s*+(?:=?[\w-]++\s*+\{{|\}}))|(?P<count>#)|{_KEPT}"
-_KIND_OF_GROUP = {"word": WORD, "count": WORD, "break": BREAK, "wall": WALL, None: SIGN}
+_KIND_OF_GROUP = {"word": WORD, "count": WORD, "break": WALL, "wall": WALL, None: SIGN}
 _HINT = re.compile(
     rf"[<`@{{%$\[/\\_{KINDS}]|--|\.[a-z]\w|www\.|\(\)|:[a-z+-]"
 )  # most text has none, and this search is far quicker
