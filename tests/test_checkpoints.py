@@ -266,10 +266,11 @@ def test_a_checkpoint_s_stop_strings_hold_and_are_exported(copy_of, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"guidance_scale": 3.0}, {"watermarking_config": {"bias": 2}}, {"eta_cutoff": 0.1}]
+    "setting", [{"guidance_scale": 3.0}, {"watermarking_config": {"bias": 2}}, {"eta_cutoff": 0.1}, {"typical_p": 0.9}]
 )
-def test_decoding_that_is_not_implemented_is_refused(copy_of, setting):
-    edit_json((folder := copy_of("llama")) / "generation_config.json", do_sample=True, **setting)
+@pytest.mark.parametrize("samples", [False, True])
+def test_decoding_that_is_not_implemented_is_refused(copy_of, setting, samples):
+    edit_json((folder := copy_of("llama")) / "generation_config.json", do_sample=samples, **setting)
     with pytest.raises(RegardError, match=next(iter(setting))):
         regard.load(folder)
 

@@ -51,6 +51,7 @@ def test_a_file_is_read_as_people_save_it(tmp_path, text, encoding):
         ("हिन्दी,Bengali", "bn", "hi"),
         ("Cebuano,İngilizce", "en", "ceb"),
         ("fi_FI,Swedish", None, "fi"),
+        ("x-own,English", "en", "x-own"),
     ],
 )
 def test_any_languages_in_the_header_give_the_direction(tmp_path, header, source, target):

@@ -33,7 +33,7 @@ def test_the_spectrogram_is_that_of_transformers(bins, length):
 def test_any_rate_and_format_gives_the_same_sound(tmp_path, name, rate, channels):
     soundfile.write(tmp_path / name, np.repeat(tone(2, rate)[:, None], channels, 1), rate)
     samples = np.concatenate(list(read_sound(tmp_path / name, 16_000)))
-    assert len(samples) == pytest.approx(32_000, abs=50)
+    assert len(samples) == pytest.approx(32_000, abs=50 if name == "a.ogg" else 0)  # FFmpeg ends Vorbis 3 ms early
     np.testing.assert_allclose(samples[800:31_200], tone(2, 16_000)[800:-800], atol=0.04)
 
 

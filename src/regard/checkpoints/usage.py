@@ -19,6 +19,10 @@ DECODING_NAMES = {
 }
 _NOT_IMPLEMENTED = {
     **dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty", "watermarking_config", "dola_layers")),
+    "top_h": None,
+    "typical_p": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
     "guidance_scale": 1.0,
     "penalty_alpha": 0.0,
     "token_healing": False,
@@ -26,7 +30,6 @@ _NOT_IMPLEMENTED = {
     "encoder_repetition_penalty": 1.0,
     "encoder_no_repeat_ngram_size": 0,
 }
-_SAMPLING_NOT_IMPLEMENTED = {"typical_p": 1.0, "epsilon_cutoff": 0.0, "eta_cutoff": 0.0, "top_h": None}
 _POOLING_MODES = {
     "mean": "mean",
     "max": "max",
@@ -94,7 +97,6 @@ def _decoding(settings: Config, base: Decoding, reads_source: bool) -> Decoding:
     if stops := settings.get("stop_strings", str | list[str]):
         fields["stop"] = (stops,) if isinstance(stops, str) else tuple(stops)
     if settings.get("do_sample", bool, False):
-        settings.expect(_SAMPLING_NOT_IMPLEMENTED)
         fields = {"top_k": 50, **fields, "temperature": settings.get("temperature", float, 1.0), "beams": 1}
     if (first := settings.get("forced_bos_token_id", Index)) is not None and reads_source:
         fields["opening"] = ((first,),)

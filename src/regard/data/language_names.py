@@ -17,7 +17,8 @@ def _written_in(locale: str) -> dict[str, str]:
 def _codes(code: str) -> list[str]:
     import langcodes
 
-    return [code, langcodes.Language.get(code).to_alpha3()] if langcodes.tag_is_valid(code) else [code]
+    has_longer = len(code) == 2 and langcodes.tag_is_valid(code)
+    return [code, langcodes.Language.get(code).to_alpha3()] if has_longer else [code]
 
 
 def names_of(code: str) -> list[str]:
