@@ -291,13 +291,13 @@ def test_a_chat_template_is_given_what_transformers_gives(copy_of):
     assert regard.load(folder).chat_prompt(messages) == wanted
 
 
-def sentence_model(folder, mode="mean_tokens", **settings):
+def sentence_model(folder, mode="mean_tokens"):
     kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
     modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
     (folder / "modules.json").write_text(json.dumps(modules))
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
-    (folder / "config_sentence_transformers.json").write_text(json.dumps(settings))
+    (folder / "config_sentence_transformers.json").write_text("{}")
     return folder
 
 

@@ -36,7 +36,8 @@ class Amended:
 def amended(path: Path, settings: Config, tokenizer_class: str) -> Path | Amended:
     if tokenizer_class in ("Bert", "DistilBert", "MPNet"):
         given = {field: settings.get(key, bool) for key, field in _WORD_PIECES.items()}
-        return Amended(path, "normalizer", "BertNormalizer", {key: on for key, on in given.items() if on is not None})
+        changes = {field: on for field, on in given.items() if on is not None}
+        return Amended(path, "normalizer", "BertNormalizer", changes) if changes else path
     if tokenizer_class in ("GPT2", "GPTNeoX", "Roberta", "Bart") and settings.get("add_prefix_space", bool):
         return Amended(path, "pre_tokenizer", "ByteLevel", {"add_prefix_space": True})
     return path

@@ -14,14 +14,13 @@ from torch.nn import Parameter
 
 from regard import nn
 from regard.checkpoints import native
-from regard.checkpoints.amended import Amended
 from regard.checkpoints.families import family_of
 from regard.checkpoints.family import Family
 from regard.checkpoints.folder import ADAPTER_SETTINGS, SENTENCE_SETTINGS, Config, holds_weights, locate
 from regard.checkpoints.sources import Grid, Shape, Source, all_sources, as_array, part_shapes
 from regard.checkpoints.tensors import Stored, Tensors, open_tensors
 from regard.checkpoints.usage import read_usage, tokenizer_settings
-from regard.checkpoints.vocabularies import Converted, find_tokenizer
+from regard.checkpoints.vocabularies import TokenizerFile, find_tokenizer
 from regard.errors import RegardError
 from regard.ops.rounded import Rounded, Rounding
 from regard.spec import Spec, Usage
@@ -33,7 +32,7 @@ class Checkpoint:
 
     module: nn.Transformer
     usage: Usage = field(default_factory=Usage)
-    tokenizer: Path | Amended | Converted | None = None
+    tokenizer: TokenizerFile | None = None
     on_disk: dict[Tensor, Callable[[], Tensor]] = field(default_factory=dict)
     rounded: dict[Tensor, Callable[[], Rounded | None]] = field(default_factory=dict)  # None once it has changed
     rounding: Rounding | None = None  # the precision that a rounded model runs in by default

@@ -214,7 +214,10 @@ class Converted:
         return json.loads(_extended(build(self.folder, self.settings), self.folder, self.settings).to_str())
 
 
-def find_tokenizer(folder: Path, settings: Config, usual_class: str) -> Path | Amended | Converted | None:
+type TokenizerFile = Path | Amended | Converted
+
+
+def find_tokenizer(folder: Path, settings: Config, usual_class: str) -> TokenizerFile | None:
     format = _FORMATS.get(kind := settings.get("tokenizer_class", str, usual_class).partition("Tokenizer")[0])
     present = [(folder / name).exists() for name in format.files] if format else []
     if (folder / "tokenizer.json").exists() and not (format and format.is_needed and all(present)):

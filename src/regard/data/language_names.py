@@ -4,6 +4,7 @@ import functools
 
 # Names are known in these. Theirs are also the only codes that speak for themselves, unlike `id`, `no` or `to`.
 COMMON = "ar", "cs", "de", "en", "es", "fr", "it", "ja", "ko", "nl", "pl", "pt", "ro", "ru", "sv", "tr", "uk", "zh"
+_LOCALES = *COMMON, "zh_Hant"
 
 
 @functools.cache
@@ -23,12 +24,10 @@ def _codes(code: str) -> list[str]:
 
 def names_of(code: str) -> list[str]:
     """A language's codes, and its name in itself and in the common ones."""
-    return [*_codes(code), *filter(None, (_written_in(locale).get(code) for locale in (code, *COMMON, "zh_Hant")))]
+    return [*_codes(code), *filter(None, (_written_in(locale).get(code) for locale in (code, *_LOCALES)))]
 
 
 def all_names() -> dict[str, str]:
     """The code for each name. Languages with no code of two letters are left out: many have a common word for one."""
-    names = {
-        name: code for locale in (*COMMON, "zh_Hant") for code, name in _written_in(locale).items() if len(code) == 2
-    }
+    names = {name: code for locale in _LOCALES for code, name in _written_in(locale).items() if len(code) == 2}
     return names | {name: code for code in COMMON for name in _codes(code)}

@@ -67,9 +67,10 @@ class Reader:
         before, after = self._runtime.tokenizer.frame
         if self._prefix:  # a space at its end becomes part of the text's first token
             before = before + next(self._runtime.tokenise([self._prefix.rstrip(" ")], framed=False))
+            if len(before) + len(after) >= self._limit:
+                raise RegardError(f"The prefix leaves no room for a text in this model's {self._limit:,} tokens.")
             texts = (self._prefix + text for text in texts)
-        if (room := self._limit - len(before) - len(after)) < 1 and self._prefix:
-            raise RegardError(f"The prefix leaves no room for a text in this model's {self._limit:,} tokens.")
+        room = max(1, self._limit - len(before) - len(after))
         for tokens in self._runtime.tokenise(texts):
             if not tokens:
                 raise RegardError("An empty text has no tokens for this model to read. Leave it out.")
@@ -77,7 +78,7 @@ class Reader:
                 yield [Window(tokens)]
                 continue
             inside = tokens[len(before) : len(tokens) - len(after)]
-            pieces = (inside[piece] for piece in even_slices(len(inside), max(1, room), self._truncate))
+            pieces = (inside[piece] for piece in even_slices(len(inside), room, self._truncate))
             yield [Window(tokens[: len(before)] + piece + after, len(piece)) for piece in pieces]
 
     def _pairs(self, pairs: Iterable[Sequence[str]]) -> Iterator[list[Window]]:
