@@ -26,14 +26,15 @@ _STREAMED_BYTES = 512 << 20  # by each thread: far more than any cache
 _DEPTH = 96  # steps of a panel that fits the level-1 cache
 _STREAMED_DEPTH = 256
 _CALLS = 1 << 18
-_PRODUCTS_IN_A_WORD = {Product.FLOAT: 1, Product.BFLOAT: 2, Product.BYTE: 4}
+_PRODUCTS_IN_A_WORD = {Product.FLOAT: 1, Product.BFLOAT: 2, Product.BYTE: 4, Product.RUNS: 4}
 _REPEATS = 7
 
 
 def measure() -> dict[str, float]:
     """Operations a second in each precision, and bytes a second from memory, on all cores."""
     narrow = Product.BFLOAT if isa.chosen().bfloat_dot else Product.FLOAT
-    products = {"float32": Product.FLOAT, "bfloat16": narrow, "int8": Product.BYTE}
+    whole = Product.RUNS if isa.chosen().saturates else Product.BYTE
+    products = {"float32": Product.FLOAT, "bfloat16": narrow, "int8": whole}
     ceilings = {name: _rate(_multiply(product)) for name, product in products.items()}
     return ceilings | {"memory": _rate(_stream())}
 

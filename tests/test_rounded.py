@@ -63,6 +63,22 @@ def test_no_sum_saturates_where_bytes_are_multiplied_in_16_bits(each, rounding, 
     assert relative_error(actual, plain("linear", x, weight)) < 0.01
 
 
+@pytest.mark.parametrize("each", [each for each in isa.available() if each.saturates], ids=lambda each: each.name)
+@pytest.mark.parametrize("is_saved", [False, True])
+@given(st.integers(0, 2**31), st.sampled_from([1, 64, 200, 576, 2500]), st.sampled_from([0.002, 0.05, 1.0]))
+def test_no_run_overflows_where_inputs_lie_along_the_weights(each, is_saved, seed, inputs, density):
+    """A row with few weights is turned into many equal ones, and a dense row into some large ones."""
+    torch.manual_seed(seed)
+    row = torch.randn(inputs).sign() * (torch.rand(inputs) < density)
+    row[0] = 1
+    x = torch.stack([row.roll(shift) for shift in range(inputs)])
+    weight = Parameter(torch.cat([x, -x]))  # whose columns have one mean and spread, so that packing keeps the angles
+    rounded = Weights("int8", isa.INSTRUCTION_SETS[-1], 1).rounded(weight.detach(), "int8", False) if is_saved else None
+    saved = {weight: lambda: rounded} if is_saved else None
+    actual = kernel("linear", x[:13], weight, precision="int8", each=each, saved=saved)
+    assert (actual - plain("linear", x[:13], weight)).abs().max() < 0.03 * row.square().sum()
+
+
 @pytest.mark.parametrize("name", ["gpt-neox", "gpt2"])
 def test_a_large_bias_before_the_head_costs_int8_nothing(saved, name):
     """As Pythia's has. It adds the same to a token's logit everywhere."""

@@ -1,14 +1,15 @@
 """The tile generator, in every instruction set, against exact arithmetic."""
 
 import ctypes
+from dataclasses import replace
 
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
 import torch
 
-from regard.kernels.cpu import isa
-from regard.kernels.cpu.tiles import LISTED, PANEL, PANEL_VECTORS, TILE_ROWS, Product, tile_address, tile_module
+from regard.kernels.cpu import isa, runs
+from regard.kernels.cpu.tiles import LISTED, PANEL, TILE_ROWS, Product, tile_address, tile_module
 
 DEPTH = 37
 TRAINED = Product.FLOAT, Product.BFLOAT, Product.SHORT  # training multiplies these transposed too
@@ -19,12 +20,12 @@ def shapes(transposed, products):
         pytest.param(each, product, transposed, id=f"{each.name}-{product.name}{'-transposed' * transposed}")
         for each in isa.available()
         for product in products
-        if product is not Product.BFLOAT or each.bfloat_dot
+        if product is not Product.RUNS and (product is not Product.BFLOAT or each.bfloat_dot)
     ]
 
 
 def has_lists(product):
-    return LISTED in product.other_forms(False)
+    return LISTED in product.forms(False)
 
 
 def operands(each, product, extreme):
@@ -74,7 +75,7 @@ def test_every_shape_is_exact_and_writes_only_its_own_cells(each, product, trans
     left, right, stored, panel = operands(each, product, extreme)
     if transposed:
         stored = stored.view(torch.int32).T.contiguous()
-    for form in {*range(1, PANEL_VECTORS + 1), *product.other_forms(transposed)} - {LISTED}:
+    for form in set(product.forms(transposed)) - {LISTED}:
         for rows in range(1, TILE_ROWS + 1):
             expected = np.full((TILE_ROWS, PANEL), -1)
             expected[:rows, : 16 * form] = (left @ right.T + np.arange(PANEL))[:rows, : 16 * form]
@@ -94,6 +95,28 @@ def test_a_listed_tile_sums_only_the_listed_steps(each, product, transposed):
         np.testing.assert_array_equal(out[:rows], (left[:rows] * kept) @ right.T + np.arange(PANEL))
 
 
+@pytest.mark.parametrize("each", [each for each in isa.available() if each.saturates], ids=lambda each: each.name)
+@pytest.mark.parametrize("hops", [False, True])
+def test_runs_are_exact_up_to_the_greatest_lengths(each, hops):
+    """The first columns lie along the rows or against them, which is where a sum comes closest to overflowing."""
+    generator, count = np.random.default_rng(0), 6
+    directions = generator.choice([-1, 1], (PANEL, count, runs.RUN_STEPS, 4))
+    directions[TILE_ROWS : 2 * TILE_ROWS] = -directions[:TILE_ROWS]
+    left, right = directions[:TILE_ROWS] * (runs.ROW_LENGTH // 4), directions * (runs.WEIGHT_LENGTH // 4)
+    left[0], right[0], right[TILE_ROWS] = 0, 0, 0
+    left[0, :, 0], right[0, :, 0], right[TILE_ROWS, :, 0] = 64, 127, -127  # and here to saturating
+    starts = (-128 * left.reshape(TILE_ROWS, count, -1, 2, 2).sum((2, 4))).astype(np.int16).view(np.int8)
+    stored = torch.tensor(np.concatenate([starts, left.reshape(TILE_ROWS, count, -1).astype(np.int8)], -1))
+    panel = torch.tensor(right.reshape(PANEL, -1) + 128).to(torch.uint8).view(torch.int32).T.contiguous()
+    exact = left.reshape(TILE_ROWS, -1) @ right.reshape(PANEL, -1).T + np.arange(PANEL)
+    assert runs.ROW_LENGTH * runs.WEIGHT_LENGTH < 2**15
+    for form in Product.RUNS.forms(False):
+        for rows in range(1, TILE_ROWS + 1):
+            out = run(replace(each, hops=hops), Product.RUNS, rows, form, stored, stored.stride(0), panel, len(panel))
+            np.testing.assert_array_equal(out[:rows], exact[:rows])
+            assert (out[rows:] == -1).all()
+
+
 @pytest.mark.skipif(isa.MACHINE != "x86_64", reason="x86 intrinsics need an x86 build of LLVM")
 @pytest.mark.parametrize(
     ("name", "triple", "product", "instruction"),
@@ -103,6 +126,7 @@ def test_a_listed_tile_sums_only_the_listed_steps(each, product, transposed):
         ("avx512-vnni", "x86_64-linux-gnu", Product.NIBBLE, "vpternlog"),
         ("avx2-vnni", "x86_64-linux-gnu", Product.BYTE, "{vex}\tvpdpbusd"),
         ("avx2", "x86_64-linux-gnu", Product.BYTE, "vpmaddubsw"),
+        ("avx512", "x86_64-linux-gnu", Product.RUNS, "vpaddw\t%zmm"),
         ("neon-dot", "aarch64-linux-gnu", Product.BYTE, "sdot"),
         ("neon", "aarch64-linux-gnu", Product.FLOAT, "fmla"),
     ],

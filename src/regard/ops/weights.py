@@ -17,6 +17,7 @@ from regard.kernels.cpu.formats import BFLOAT, BYTE, FLOAT, GROUP, NIBBLE, Matri
 from regard.kernels.cpu.isa import InstructionSet
 from regard.kernels.cpu.kernel import Kernel
 from regard.kernels.cpu.memory import Slabs, aligned
+from regard.kernels.cpu.runs import RUN_STEPS, UNSIGNED
 from regard.kernels.cpu.team import Launch, Program
 from regard.kernels.cpu.tiles import PANEL, Product, tile_address
 from regard.ops.rounded import Rounded, Rounding, levels_of
@@ -31,6 +32,7 @@ _FORMATS = {  # of the rows, of the weights
     Product.BFLOAT: (BFLOAT, BFLOAT),
     Product.SHORT: (BFLOAT, BFLOAT),
     Product.BYTE: (BYTE, BYTE),
+    Product.RUNS: (BYTE, BYTE),
     Product.NIBBLE: (BYTE, NIBBLE),
 }
 WHOLE_NUMBERS: dict[Precision, Product] = {"int8": Product.BYTE, "int4": Product.NIBBLE}
@@ -111,6 +113,8 @@ class Weights:
         matrix, rows = self._pack(weight, WHOLE_NUMBERS[rounding], False, rectified, typical), len(weight)
         words = matrix.panels.view(np.int32).reshape(matrix.panel_count, -1, PANEL).transpose(0, 2, 1)
         lines = np.ascontiguousarray(words).reshape(matrix.panel_count * PANEL, -1)[:rows]
+        if self._has_runs(WHOLE_NUMBERS[rounding], rectified):
+            lines = lines.reshape(rows, -1, RUN_STEPS).transpose(0, 2, 1).reshape(rows, -1) ^ UNSIGNED
         levels = levels_of(lines.view(np.uint8)) if rounding == "int4" else lines.view(np.int8)
         return Rounded(rounding, matrix.inputs, rectified, levels, matrix.scales[:rows], matrix.centre, matrix.balance)
 
@@ -154,7 +158,7 @@ class Weights:
         rows, inputs = weight.shape
         matrix = self._empty(product, rows, inputs, gated, rectified)
         if origin is not None:
-            matrix.origin[:inputs] = self.read(origin).numpy()
+            matrix = matrix._replace(origin=aligned(np.pad(self.read(origin).numpy(), (0, -inputs % GROUP))))
         if centred:  # bfloat16 values would not survive the subtraction
             matrix.centre[:], spread = self._moments(weight, matrix.padded_inputs)
             if typical is not None:
@@ -174,9 +178,13 @@ class Weights:
         self.run(packing.pack, packing.PackCall(table_of(levels), order, None, matrix))
         return matrix
 
+    def _has_runs(self, product: Product, rectified: bool) -> bool:
+        return product is Product.BYTE and self.isa.saturates and not rectified
+
     def _empty(self, product: Product, rows: int, inputs: int, gated: bool, rectified: bool) -> Matrix:
         if inputs > MAX_INPUTS:
             raise RegardError(f"A layer has {inputs:,} inputs, and the CPU kernels take at most {MAX_INPUTS:,}.")
+        product = Product.RUNS if self._has_runs(product, rectified) else product
         row_format, weight_format = _FORMATS[product]
         columns, padded = len(column_order(rows, gated)), inputs + -inputs % GROUP
         middle = 64 if self.isa.saturates and product is Product.NIBBLE else 128  # nibbles have no room to give
@@ -195,13 +203,13 @@ class Weights:
             tile=tile_address(product, self.isa),
             wide_tile=tile_address(_WIDE[product], self.isa) if product.widens else 0,
             hops=self.isa.hops,
-            byte_zero=middle if self.isa.unsigned_bytes and not rectified else 0,
+            byte_zero=middle if self.isa.unsigned_bytes and not rectified and product is not Product.RUNS else 0,
             byte_peak=2 * middle - 1 if self.isa.unsigned_bytes and rectified else middle - 1,
-            saturates=self.isa.saturates and product is Product.BYTE,
+            saturates=self.isa.saturates,
             starts=aligned(np.zeros(columns, np.float32)),
             scales=aligned(np.zeros(columns, np.float32)),
             offsets=aligned(np.zeros(columns, np.float32)),
-            origin=aligned(np.zeros(padded, np.float32)),
+            origin=_zeros(),
             centre=aligned(np.zeros(padded, np.float32)),
             balance=aligned(np.ones(padded, np.float32)),
         )
@@ -229,6 +237,12 @@ def _is_bfloat(weight: Tensor) -> bool:
         return True
     low_halves = weight.numpy().view(np.uint16)[:, ::2]
     return not (low_halves[0].any() or low_halves.any())
+
+
+@functools.cache
+def _zeros() -> Vector:
+    """One origin for all matrices that have none of their own, so that it stays in the cache."""
+    return aligned(np.zeros(MAX_INPUTS, np.float32))
 
 
 @functools.cache

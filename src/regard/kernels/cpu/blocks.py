@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from regard.kernels.cpu.access import list_nonzero, load, store
-from regard.kernels.cpu.formats import Matrix, encode
+from regard.kernels.cpu.formats import Matrix, encode, has_runs
 from regard.kernels.cpu.kernel import Bytes, Floats, Ints, inline
 from regard.kernels.cpu.machine import (
     CACHE_LINE,
@@ -14,6 +14,7 @@ from regard.kernels.cpu.machine import (
     at,
 )
 from regard.kernels.cpu.rows import Rows, row_of
+from regard.kernels.cpu.runs import RUN_BYTES, RUN_STEPS
 from regard.kernels.cpu.tasks import TEAM_SIZE, ceil_div, claim, scratch, shared_scratch
 from regard.kernels.cpu.tiles import LISTED_ROWS, TILE_ROWS
 from regard.kernels.cpu.vector import LANES, either_bits, splat
@@ -46,9 +47,15 @@ class Projection(NamedTuple):
 
 
 @inline
+def encoded_bytes(matrix: Matrix, steps: int) -> int:
+    """Of a row, that meet so many steps of a panel."""
+    return steps // RUN_STEPS * RUN_BYTES if has_runs(matrix) else 4 * steps << is_narrow(matrix)
+
+
+@inline
 def encoded_stride(matrix: Matrix) -> int:
     """Bytes from one encoded row to the next: a line more than needed, so that rows fall in different cache sets."""
-    return matrix.padded_inputs * matrix.row_format + CACHE_LINE
+    return encoded_bytes(matrix, depth_of(matrix)) + CACHE_LINE
 
 
 @inline

@@ -6,7 +6,7 @@ int8 needs no calibration data because three exact rewrites of `x @ W.T` come be
 2. Each column of W is divided by its spread, and x is multiplied by it.
 3. Both are turned by a 64-point Hadamard matrix with random signs, which spreads an outlier over 64 channels.
 
-One scale for each row is then enough, so the integer sums run the whole depth uninterrupted. The output of a ReLU
+One scale for each row is then enough, so the sums stay integers over the whole depth. The output of a ReLU
 is not turned: most of it is exactly zero, which rounds without error and need not be multiplied at all.
 
 Where all x share a known part, as a norm's bias, that `origin` is taken out too, and its product with W joins the bias.
@@ -22,9 +22,10 @@ import numpy as np
 
 from regard.kernels.cpu.access import load, load_before, store
 from regard.kernels.cpu.functions import ROUNDER
-from regard.kernels.cpu.kernel import Bytes, Floats, inline
+from regard.kernels.cpu.kernel import Bytes, Fixed, Floats, inline
 from regard.kernels.cpu.machine import as_bfloats, as_floats, as_shorts
-from regard.kernels.cpu.vector import Vector, absolute, fma, hadamard, max_lanes, maximum, neighbours, splat, sum_lanes
+from regard.kernels.cpu.runs import ROUNDING_LENGTH, ROW_LENGTH, WEIGHT_LENGTH, extent, measure_runs, write_runs
+from regard.kernels.cpu.vector import fma, hadamard, max_lanes, maximum, splat, sum_lanes
 
 FLOAT, BFLOAT, BYTE, NIBBLE = 4, 2, 1, 0  # a format is known by its size in whole bytes
 SHORT_LENGTH = 32_767
@@ -50,7 +51,7 @@ class Matrix(NamedTuple):
     hops: int  # whether its tiles prefetch from several pages at once
     byte_zero: int  # the byte for an input of zero
     byte_peak: int  # and how far from it the largest input lies
-    saturates: int  # see `extent`
+    saturates: Fixed  # whether the instruction set does: see `runs`
     starts: Floats  # by packed column: what each sum starts from, to cancel `byte_zero`
     scales: Floats  # by packed column
     offsets: Floats  # by packed column: its product with the origin
@@ -60,13 +61,9 @@ class Matrix(NamedTuple):
 
 
 @inline
-def extent(x: Vector, saturates: bool) -> Vector:
-    """The sizes that must round to 127 at most, among a panel's numbers.
-
-    Without VNNI, x86 sums the products of two neighbouring bytes in 16 bits, and `saturates`. It never will if the
-    neighbours' own sum fits a byte too, which costs them half a bit.
-    """
-    return maximum(absolute(x), absolute(x + neighbours(x))) if saturates else absolute(x)
+def has_runs(matrix: Matrix) -> bool:
+    """See `runs`. A ReLU's reader has none, so that it can skip any step."""
+    return matrix.saturates != 0 and matrix.weight_format == BYTE and not matrix.rectified
 
 
 @inline
@@ -91,7 +88,8 @@ def encode(
             x *= load(balance, index, GROUP)
             if not matrix.rectified:
                 x = hadamard(x)
-            sizes = maximum(sizes, extent(x, is_weight and matrix.saturates != 0))
+            if not has_runs(matrix):
+                sizes = maximum(sizes, extent(x, is_weight and matrix.saturates != 0 and matrix.weight_format == BYTE))
             store(spare, index, x)
         elif matrix.whole:
             x *= load(balance, index, GROUP)
@@ -105,8 +103,15 @@ def encode(
     if number_format == BYTE:
         zero, peak = (0, 127) if is_weight else (matrix.byte_zero, matrix.byte_peak)
         scale = max_lanes(sizes) / np.float32(peak)
-        for index in range(0, matrix.padded_inputs, GROUP):
-            store(out, index, fma(load(spare, index, GROUP), np.float32(1) / scale, ROUNDER + zero))
+        if has_runs(matrix):
+            size, length = measure_runs(spare, matrix.padded_inputs, not is_weight)
+            longest = (WEIGHT_LENGTH if is_weight else ROW_LENGTH) - ROUNDING_LENGTH
+            scale = max(scale, size / np.float32(127), length / np.float32(longest))
+        if has_runs(matrix) and not is_weight:
+            write_runs(spare, matrix.padded_inputs, scale, out)
+        else:
+            for index in range(0, matrix.padded_inputs, GROUP):
+                store(out, index, fma(load(spare, index, GROUP), np.float32(1) / scale, ROUNDER + zero))
     elif matrix.whole:
         scale = np.sqrt(sum_lanes(sizes)) / np.float32(SHORT_LENGTH)
         for index in range(0, matrix.padded_inputs, GROUP):

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from regard.kernels.cpu.access import load, load_before, store
-from regard.kernels.cpu.formats import BYTE, extent
+from regard.kernels.cpu.formats import BYTE
 from regard.kernels.cpu.functions import ROUNDER
 from regard.kernels.cpu.kernel import Fixed, Floats, Ints, Kernel, inline
 from regard.kernels.cpu.machine import address_of, as_bytes, as_shorts, as_words, at
 from regard.kernels.cpu.rows import TASK_ROWS, Rows, latest_rows, row_of, rows_from
+from regard.kernels.cpu.runs import extent
 from regard.kernels.cpu.tasks import ceil_div, claim, scratch
 from regard.kernels.cpu.training.operands import SHORT, encode_along
 from regard.kernels.cpu.vector import (
@@ -51,7 +52,7 @@ class RoundCall(NamedTuple):
     head_size: Fixed
     number_bytes: Fixed
     query_zero: int  # the byte for a query's zero
-    saturates: Fixed  # see `formats.extent`
+    saturates: Fixed  # see `runs.extent`
     keys: Rows
     values: Rows
     cache: Floats  # [slots, 2, heads, a rounded head]

@@ -17,6 +17,7 @@ from regard.kernels.cpu.blocks import (
     depth_of,
     encode_rows,
     encode_together,
+    encoded_bytes,
     encoded_row,
     encoded_stride,
     is_narrow,
@@ -115,7 +116,7 @@ def multiply_panel(
             tile, weights = matrix.wide_tile, as_bytes(at(room, WIDENED))
         for top in range(0, count, TILE_ROWS):
             rows, sums = min(TILE_ROWS, count - top), at(room, SUMS + (top * PANEL if stretch < depth else 0))
-            left = at(encoded_row(matrix, block, top), 4 * done << is_narrow(matrix))
+            left = at(encoded_row(matrix, block, top), encoded_bytes(matrix, done))
             start, start_stride = (sums, STEP_BYTES) if done else (at(matrix.starts, panel * PANEL), 0)
             if last:
                 prefetch_rows(rows_from(residual, top), rows, panel * PANEL)

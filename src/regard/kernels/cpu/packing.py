@@ -5,19 +5,19 @@ from typing import NamedTuple
 
 from regard.kernels.cpu.access import load, load_before, store, store_before
 from regard.kernels.cpu.blocks import MAX_INPUTS, depth_of
-from regard.kernels.cpu.formats import BYTE, FLOAT, GROUP, NIBBLE, Matrix, encode, extent
+from regard.kernels.cpu.formats import BYTE, FLOAT, GROUP, NIBBLE, Matrix, encode, has_runs
 from regard.kernels.cpu.functions import ROUNDER
 from regard.kernels.cpu.kernel import Bytes, Floats, Ints, Kernel, inline
 from regard.kernels.cpu.machine import address_of, as_bfloats, as_bytes, as_floats, as_words, at
 from regard.kernels.cpu.nibbles import HIGHEST, LEVEL_GAP, LOWEST
 from regard.kernels.cpu.rows import TASK_ROWS, Rows, row_of, task_rows
+from regard.kernels.cpu.runs import ROUNDING_LENGTH, UNSIGNED, WEIGHT_LENGTH, measure_runs, word_at
 from regard.kernels.cpu.tasks import ceil_div, claim, scratch
 from regard.kernels.cpu.tiles import PANEL
 from regard.kernels.cpu.vector import (
     Vector,
     fma,
     hadamard,
-    max_lanes,
     maximum,
     minimum,
     splat,
@@ -81,8 +81,8 @@ def pack(call: PackCall, worker: Ints) -> None:
             encoded = room
             if weight.number_format == BYTE:
                 encoded = at(weight.data, call.order[column] * weight.stride)
-                if matrix.saturates:
-                    matrix.scales[column] *= _fit_pairs(encoded, matrix.padded_inputs, room)
+                if matrix.saturates and matrix.weight_format == BYTE:
+                    matrix.scales[column] *= _fit_sums(matrix, encoded, scratch(worker), room)
                     encoded = room
             else:
                 scale, offset = _encode_weights(call, call.order[column], scratch(worker), encoded)
@@ -96,6 +96,8 @@ def pack(call: PackCall, worker: Ints) -> None:
             for step in range(depth):
                 if matrix.weight_format == NIBBLE:
                     words[step * PANEL] = whole[2 * step] >> 4 & 0x0F0F0F0F | whole[2 * step + 1] & ~0x0F0F0F0F
+                elif has_runs(matrix):
+                    words[step * PANEL] = whole[word_at(step, depth)] ^ UNSIGNED
                 else:
                     words[step * PANEL] = whole[step]
 
@@ -116,14 +118,18 @@ def _encode_weights(call: PackCall, number: int, room: Floats, out: Bytes) -> tu
 
 
 @inline
-def _fit_pairs(levels: Bytes, count: int, out: Bytes) -> float:
-    """Rounds a row again if it was saved where sums do not saturate. Returns by how much its scale grows."""
-    sizes = splat(0.0, GROUP)
+def _fit_sums(matrix: Matrix, levels: Bytes, row: Floats, out: Bytes) -> float:
+    """Rounds a saved row again if it could overflow a 16-bit sum. Returns by how much its scale grows."""
+    count = matrix.padded_inputs
     for index in range(0, count, GROUP):
-        sizes = maximum(sizes, extent(load(levels, index, GROUP), True))
-    growth = max_lanes(sizes) / 127 if max_lanes(sizes) > 128 else 1.0
+        store(row, index, load(levels, index, GROUP))
+    size, length = measure_runs(row, count, True)
+    if has_runs(matrix):
+        growth = length / (WEIGHT_LENGTH - ROUNDING_LENGTH) if length > WEIGHT_LENGTH else 1.0
+    else:
+        growth = size / 127 if size > 128 else 1.0
     for index in range(0, count, GROUP):
-        store(out, index, fma(load(levels, index, GROUP), 1 / growth, ROUNDER))
+        store(out, index, fma(load(row, index, GROUP), 1 / growth, ROUNDER))
     return growth
 
 
@@ -160,7 +166,10 @@ def _unpack(matrix: Matrix, column: int, room: Floats) -> Table:
     depth = depth_of(matrix)
     words, encoded = _column_words(matrix, column, depth), as_bytes(at(room, MAX_INPUTS))
     for step in range(depth):
-        as_words(encoded)[step] = words[step * PANEL]
+        if has_runs(matrix):
+            as_words(encoded)[word_at(step, depth)] = words[step * PANEL] ^ UNSIGNED
+        else:
+            as_words(encoded)[step] = words[step * PANEL]
     stored = Table(encoded, matrix.weight_format, 1, matrix.padded_inputs, 0)
     for index in range(0, matrix.padded_inputs, GROUP):
         if matrix.weight_format == BYTE:

@@ -7,7 +7,7 @@ axis. Each output is summed in the order of that axis, whatever the tile's shape
 
 import enum
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -17,6 +17,7 @@ from regard.kernels.cpu import objects
 from regard.kernels.cpu.isa import InstructionSet
 from regard.kernels.cpu.machine import CACHE_LINE, emit_prefetch
 from regard.kernels.cpu.nibbles import emit_bytes
+from regard.kernels.cpu.runs import RUN_STEPS
 from regard.kernels.cpu.vector import F32, I8, I16, I32, I64, LANES, broadcast, call_intrinsic
 
 TILE_ROWS = 6
@@ -32,6 +33,9 @@ LISTED_ROWS = 4  # at most
 PAGE_BYTES = 4096
 PAGE_STEPS = PAGE_BYTES // STEP_BYTES
 
+type Cell = tuple[int, int]  # a row, and a register's worth of columns
+type Sums = dict[Cell, Any]
+
 
 class TileCall(NamedTuple):
     """The arguments of a tile, in order. Strides are in bytes."""
@@ -45,7 +49,7 @@ class TileCall(NamedTuple):
     start: Any
     start_stride: int
     out: Any
-    out_stride: int
+    out_stride: int  # always STEP_BYTES for runs
     ahead: Any  # at each step a full-width tile prefetches from here, so that the next weights arrive meanwhile,
     pace: int  # and moves on by so many bytes
 
@@ -58,6 +62,7 @@ class Product(enum.Enum):
     BFLOAT = "bfloat16 by bfloat16"
     SHORT = "int16 by int16"
     BYTE = "int8 by int8"
+    RUNS = "int8 by unsigned int8, in `runs`"
     NIBBLE = "int8 by int4"
 
     @property
@@ -67,7 +72,7 @@ class Product(enum.Enum):
 
     @property
     def of_bytes(self) -> bool:
-        return self in (Product.BYTE, Product.NIBBLE)
+        return self in (Product.BYTE, Product.RUNS, Product.NIBBLE)
 
     @property
     def is_whole(self) -> bool:
@@ -78,11 +83,13 @@ class Product(enum.Enum):
         """That share a list. One row of bytes has too little arithmetic for the weights that it loads."""
         return LISTED_ROWS if self is Product.BYTE else 1
 
-    def other_forms(self, transposed: bool) -> tuple[int, ...]:
+    def forms(self, transposed: bool) -> tuple[int, ...]:
         """Only those that some kernel calls, since each takes time to compile."""
+        if self is Product.RUNS:
+            return PANEL_VECTORS, STREAMING
         trains = self in (Product.FLOAT, Product.BFLOAT, Product.SHORT)
         infers = (STREAMING,) if self is Product.SHORT else (STREAMING, LISTED)
-        return (WISHFUL,) * trains + infers * (not transposed)
+        return (*range(1, PANEL_VECTORS + 1), *(WISHFUL,) * trains, *infers * (not transposed))
 
 
 class _BFloatType(ir.Type):
@@ -112,7 +119,7 @@ def tile_module(product: Product, isa: InstructionSet, transposed: bool = False)
     arguments = dict(zip(TileCall._fields, function.args, strict=True))
     done = function.append_basic_block()
     switch = builder.switch(builder.add(builder.mul(arguments["form"], I64(TILE_ROWS)), arguments["rows"]), done)
-    for form in [*range(1, PANEL_VECTORS + 1), *product.other_forms(transposed)]:
+    for form in product.forms(transposed):
         for rows in range(1, 1 + (product.listed_rows if form == LISTED else TILE_ROWS)):
             builder.position_at_end(function.append_basic_block())
             switch.add_case(I64(form * TILE_ROWS + rows), builder.block)
@@ -137,61 +144,100 @@ class _Tile:
         self.builder, self.arguments, self.product, self.isa, self.form = builder, arguments, product, isa, form
         self.words, self.floats = ir.VectorType(I32, isa.lanes), ir.VectorType(F32, isa.lanes)
         self.sums = self.words if product.is_whole else self.floats
-        self.transposed = transposed
+        self.shorts, self.transposed = ir.VectorType(I16, 2 * isa.lanes), transposed
 
     def emit(self, rows: int) -> None:
         """Covers the columns in as few strips as the register file allows."""
         registers, budget = min(self.form, PANEL_VECTORS) * LANES // self.isa.lanes, self.isa.accumulators
-        if self.product.of_bytes and self.isa.byte_dot in ("pairs", "portable"):
+        if self.product in (Product.BYTE, Product.NIBBLE) and self.isa.byte_dot in ("pairs", "portable"):
             budget = budget * 2 // 3  # these spend registers on intermediate products
         widest = max(1, budget // rows)
-        if rows > 1:  # each column's weights take a register too, as do a row's number and an int16 product
-            widest = min(widest, (self.isa.accumulators * 4 // 3 - 1 - (self.product is Product.SHORT)) // (rows + 1))
+        if rows > 1:  # each column's weights take a register too, as do a row's number and an unfused product
+            spare = 1 + (self.product in (Product.SHORT, Product.RUNS))
+            widest = min(widest, (self.isa.accumulators * 4 // 3 - spare) // (rows + 1))
         strips = -(-registers // widest)
         for strip in range(strips):
             columns = range(registers * strip // strips, registers * (strip + 1) // strips)
-            self.emit_strip(rows, columns)
+            starts = self.load("start", [(row, column) for row in range(rows) for column in columns])
+            if self.product is Product.RUNS:
+                self.store(starts)
+                self.add_runs(rows, columns)
+            else:
+                self.store(self.add_steps(starts, rows, columns, I64(0))[0])
 
-    def emit_strip(self, rows: int, columns: range) -> None:
-        builder, width = self.builder, 4 * self.isa.lanes
-        cells = [(row, column) for row in range(rows) for column in columns]
+    def cell(self, name: str, row: int, column: int) -> Any:
+        stride = self.arguments[f"{name}_stride"]
+        if (name, self.form) == ("start", LISTED):  # a zero that LLVM cannot see, or it would copy sums at each step
+            stride = self.builder.ashr(stride, I64(63))
+        if (name, self.product) == ("out", Product.RUNS):  # a constant spares registers
+            stride = I64(STEP_BYTES)
+        return self.pointer(name, self.sums, (I64(row), stride), (I64(column), I64(4 * self.isa.lanes)))
 
-        def cell(name: str, row: int, column: int) -> Any:
-            stride = self.arguments[f"{name}_stride"]
-            if (name, self.form) == (
-                "start",
-                LISTED,
-            ):  # a zero that LLVM cannot see, or it would copy sums at each step
-                stride = builder.ashr(stride, I64(63))
-            return self.pointer(name, self.sums, (I64(row), stride), (I64(column), I64(width)))
+    def load(self, name: str, cells: Iterable[Cell]) -> Sums:
+        return {at: self.builder.load(self.cell(name, *at), align=4) for at in cells}
 
-        initial = {at: builder.load(cell("start", *at), align=4) for at in cells}
+    def store(self, sums: Sums) -> None:
+        for at, value in sums.items():
+            self.builder.store(value, self.cell("out", *at), align=4)
+
+    def repeat(self, body: Callable[..., list[Any]], firsts: list[Any], end: Any) -> list[Any]:
+        """A loop that gives `body` its own results again, until the first of them has counted to the end."""
+        builder = self.builder
         before, loop, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
         builder.branch(loop)
         builder.position_at_end(loop)
-        turn, place = builder.phi(I64), builder.phi(I64)
-        carried = {at: builder.phi(self.sums) for at in cells}
-        sums, step = dict(carried), turn
-        if self.form == LISTED:
-            step = builder.zext(builder.load(self.pointer("start_stride", I32, (turn, I64(4)))), I64)
-        for part, weights in enumerate(self.weights(step, columns)):
-            for row in range(rows):
-                left = self.left(row, step, part)
-                for column, right in zip(columns, weights, strict=True):
-                    sums[row, column] = self.accumulate(sums[row, column], left, right)
-        offsets, following, next_place = [column * width for column in columns], builder.add(turn, I64(1)), place
-        if self.form == STREAMING and self.isa.hops:
-            next_place = self.hop(place, offsets, rows)
-        else:
-            self.prefetch(turn, offsets)
-        counters = (turn, I64(0), following), (place, I64(0), next_place)
-        for phi, first, later in [*counters, *((carried[c], initial[c], sums[c]) for c in cells)]:
+        carried = [builder.phi(first.type) for first in firsts]
+        laters = body(*carried)
+        for phi, first, later in zip(carried, firsts, laters, strict=True):
             phi.add_incoming(first, before)
-            phi.add_incoming(later, loop)
-        builder.cbranch(builder.icmp_signed("<", following, self.arguments["depth"]), loop, after)
+            phi.add_incoming(later, builder.block)
+        builder.cbranch(builder.icmp_signed("<", laters[0], end), loop, after)
         builder.position_at_end(after)
-        for at in cells:
-            builder.store(sums[at], cell("out", *at), align=4)
+        return laters
+
+    def add_steps(self, starts: Sums, rows: int, columns: range, place: Any, run: Any = None) -> tuple[Sums, Any]:
+        """Goes through the whole depth, or one run. Returns the sums, and `hop`'s place."""
+        builder, offsets = self.builder, [column * 4 * self.isa.lanes for column in columns]
+
+        def add_step(count: Any, place: Any, *carried: Any) -> list[Any]:
+            sums = dict(zip(starts, carried, strict=True))
+            step = turn = builder.add(builder.mul(run, I64(RUN_STEPS)), count) if run else count
+            if self.form == LISTED:
+                step = builder.zext(builder.load(self.pointer("start_stride", I32, (turn, I64(4)))), I64)
+            for part, weights in enumerate(self.weights(step, columns)):
+                for row in range(rows):
+                    left = self.left(row, step, builder.add(run, I64(1)) if run else I64(part))
+                    for column, right in zip(columns, weights, strict=True):
+                        sums[row, column] = self.accumulate(sums[row, column], left, right)
+            following = builder.add(count, I64(1))
+            if self.form == STREAMING and self.isa.hops:
+                place = self.hop(place, offsets, rows)
+            else:
+                self.prefetch(turn, offsets)
+            return [following, place, *sums.values()]
+
+        def add_two_steps(*carried: Any) -> list[Any]:
+            return add_step(*add_step(*carried))
+
+        body = add_two_steps if run and rows > 1 else add_step  # a tenth faster for four rows, and slower for one
+        end = I64(RUN_STEPS) if run else self.arguments["depth"]
+        _, place, *totals = self.repeat(body, [I64(0), place, *starts.values()], end)
+        return dict(zip(starts, totals, strict=True)), place
+
+    def add_runs(self, rows: int, columns: range) -> None:
+        """The registers hold one run's 16-bit sums, so the 32-bit ones stay in `out`."""
+        builder = self.builder
+
+        def add_run(run: Any, place: Any) -> list[Any]:
+            first = builder.mul(run, I64(RUN_STEPS))
+            words = [builder.bitcast(self.left(row, first, run), self.shorts) for row in range(rows)]
+            starts = {(row, column): words[row] for row in range(rows) for column in columns}
+            sums, place = self.add_steps(starts, rows, columns, place, run)
+            for at, value in sums.items():
+                self.store({at: self.add_short_products(self.load("out", [at])[at], value, self.shorts(1))})
+            return [builder.add(run, I64(1)), place]
+
+        self.repeat(add_run, [I64(0), I64(0)], builder.udiv(self.arguments["depth"], I64(RUN_STEPS)))
 
     def prefetch(self, turn: Any, offsets: list[int]) -> None:
         """Each strip fetches the lines that match its own columns, which start at these offsets."""
@@ -248,10 +294,11 @@ class _Tile:
             return emit_bytes(self.builder, pairs, 0), emit_bytes(self.builder, pairs, 1)
         return self.builder.shl(pairs, self.words(16)), self.builder.and_(pairs, self.words(-0x10000))
 
-    def left(self, row: int, step: Any, part: int) -> Any:
+    def left(self, row: int, step: Any, word: Any) -> Any:
+        """In every lane, the word that lies so many past a step's first. A row of runs has their starts too."""
         size = 8 if self.product.widens else 4
         strides = self.arguments["left_stride"], I64(size)
-        offsets = (I64(row), strides[self.transposed]), (step, strides[not self.transposed]), (I64(part), I64(4))
+        offsets = (I64(row), strides[self.transposed]), (step, strides[not self.transposed]), (word, I64(4))
         return broadcast(self.builder, self.builder.load(self.pointer("left", I32, *offsets), align=4), self.isa.lanes)
 
     def accumulate(self, total: Any, left: Any, right: Any) -> Any:
@@ -272,7 +319,7 @@ class _Tile:
     def add_short_products(self, total: Any, left: Any, right: Any) -> Any:
         if not self.isa.short_dot:
             return self.add_portably(total, left, right, 16)
-        pairs = [self.builder.bitcast(word, ir.VectorType(I16, 2 * self.isa.lanes)) for word in (left, right)]
+        pairs = [self.builder.bitcast(word, self.shorts) for word in (left, right)]
         name = "llvm.x86.avx2.pmadd.wd" if self.isa.lanes == 8 else "llvm.x86.avx512.pmaddw.d.512"
         return self.builder.add(total, call_intrinsic(self.builder, name, self.words, *pairs))
 
@@ -287,11 +334,13 @@ class _Tile:
         builder, lanes, words = self.builder, self.isa.lanes, self.words
         if self.isa.byte_dot == "portable":
             return self.add_portably(total, left, right, 8)
-        octets, shorts = ir.VectorType(I8, 4 * lanes), ir.VectorType(I16, 2 * lanes)
+        octets, shorts = ir.VectorType(I8, 4 * lanes), self.shorts
         left, right = builder.bitcast(left, octets), builder.bitcast(right, octets)
         if self.isa.byte_dot == "vnni":
             return call_intrinsic(builder, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", words, total, left, right)
         if self.isa.byte_dot == "sdot":
             return call_intrinsic(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", words, total, left, right)
         multiply = "llvm.x86.avx2.pmadd.ub.sw" if lanes == 8 else "llvm.x86.avx512.pmaddubs.w.512"
+        if self.product is Product.RUNS:
+            return builder.add(total, call_intrinsic(builder, multiply, shorts, right, left))
         return self.add_short_products(total, call_intrinsic(builder, multiply, shorts, left, right), shorts(1))

@@ -124,6 +124,10 @@ def _neighbours(builder: Any, x: Any) -> Any:
     return shuffle(builder, x, x, [lane ^ 1 for lane in range(x.type.count)])
 
 
+def _pair_sums(builder: Any, x: Any) -> Any:
+    return builder.fadd(*(shuffle(builder, x, x, range(first, x.type.count, 2)) for first in (0, 1)))
+
+
 def _keep_first(builder: Any, x: Any, count: Any, rest: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", x.type(list(range(x.type.count))), count), x, rest)
 
@@ -175,6 +179,7 @@ pair_shorts = _lanewise(lambda builder, low, high: _pair(builder, low, high, 0))
 from_integer_bits = _lanewise(lambda builder, x: builder.sitofp(builder.bitcast(x, words_like(x)), x.type))
 first_half = _lanewise(lambda builder, x: _half(builder, x, 0), lambda kind: VectorType(kind.lanes // 2))
 second_half = _lanewise(lambda builder, x: _half(builder, x, 1), lambda kind: VectorType(kind.lanes // 2))
+pair_sums = _lanewise(_pair_sums, lambda kind: VectorType(kind.lanes // 2))  # of lanes 2i and 2i + 1
 sum_lanes = _lanewise(lambda builder, x: _fold(builder, x, builder.fadd), lambda _: types.float32)
 max_lanes = _lanewise(
     lambda builder, x: _fold(builder, x, lambda a, b: _larger(builder, a, b)), lambda _: types.float32

@@ -12,14 +12,13 @@ from regard.kernels.cpu.blocks import Projection
 from regard.kernels.cpu.ranking import Ranking
 from regard.kernels.cpu.rows import NO_ROWS
 from regard.kernels.cpu.sampling import SETTINGS
-from regard.ops.cpu.products import NO_MATRIX, Products
+from regard.ops.cpu.products import Products
 from regard.ops.cpu.tensors import fits, rows_of
 from regard.ops.decoding import RULED_OUT, Prediction
 from regard.ops.layout import Segments
 
 _PREVIEW_FROM = 8192  # tokens in a vocabulary, below which rescoring a shortlist saves nothing
 _SPARE_ROUGH, _SPARE_FINE = 15, 3  # tokens by which a shortlist is longer than the list that is wanted
-_NO_PROJECTION = Projection(None, NO_ROWS, NO_MATRIX, 0, None, 0)
 
 
 def _can_choose(rows: Tensor, vocabulary: int, sampling: Tensor) -> bool:
@@ -67,7 +66,7 @@ class Decoding(Products):
         if not (fits(logits, None, None) and _can_choose(logits, logits.shape[1], sampling) and count >= 1):
             return NotImplemented
         normalisers = self._tape.empty(logits)
-        return *self._choose(logits, sampling, min(count, logits.shape[1]), normalisers, _NO_PROJECTION), normalisers
+        return *self._choose(logits, sampling, min(count, logits.shape[1]), normalisers, None), normalisers
 
     def sample(self, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float, sampling: Tensor) -> Any:
         exact = self._projection(x, weight, bias, scale)
@@ -75,12 +74,13 @@ class Decoding(Products):
             return NotImplemented
         preview = self._preview(exact, weight, rough=True)
         logits = self._linear(x, preview or exact, None)
-        return tuple(self._choose(logits, sampling, 1, None, exact if preview else _NO_PROJECTION))
+        return tuple(self._choose(logits, sampling, 1, None, exact if preview else None))
 
     def _choose(
-        self, logits: Tensor, sampling: Tensor, count: int, normalisers: Tensor | None, exact: Projection
+        self, logits: Tensor, sampling: Tensor, count: int, normalisers: Tensor | None, exact: Projection | None
     ) -> Ranking:
         rows, best = self._tape.count(logits), self._ranking(logits, count)
+        exact = exact or Projection(None, NO_ROWS, self._no_matrix, 0, None, 0)
         call = choose.ChooseCall(
             rows, rows_of(logits), logits.shape[1], rows_of(sampling), count, best, normalisers, exact
         )

@@ -17,12 +17,15 @@ from regard.ops.dropout import Dropout
 from regard.ops.tape import Tape
 from regard.ops.weights import column_order, table_of
 
-NO_MATRIX = Matrix._make([0] * len(Matrix._fields))
-
 
 class Products:
     def __init__(self, tape: Tape) -> None:
         self._tape, self._weights = tape, tape.weights
+
+    @property
+    def _no_matrix(self) -> Matrix:
+        """With a real one's fixed field, or the kernel would be compiled once more."""
+        return Matrix._make([0] * len(Matrix._fields))._replace(saturates=self._weights.isa.saturates)
 
     def lookup(self, table: Tensor, ids: Tensor, scale: float = 1.0, residual: Tensor | None = None) -> Any:
         if not (fits(ids, None, dtype=torch.int64) and table.dim() == 2 and fits(residual, len(ids), table.shape[1])):
@@ -30,9 +33,9 @@ class Products:
         if self._weights.is_tied(table):
             plain, matrix = packing.Table(None, 0, len(table), table.shape[1], 0), self._weights.matrix(table)
         elif isinstance(table, Parameter):
-            plain, matrix = self._weights.table(table), NO_MATRIX
+            plain, matrix = self._weights.table(table), self._no_matrix
         elif fits(table, None, None):
-            plain, matrix = table_of(table), NO_MATRIX
+            plain, matrix = table_of(table), self._no_matrix
         else:
             return NotImplemented
         out = self._tape.empty(ids, table.shape[1])
