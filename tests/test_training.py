@@ -1,6 +1,7 @@
 """Each task learns, from nothing and from a base, and gives a model that runs as it is."""
 
 import json
+import math
 import random
 
 import pytest
@@ -71,6 +72,27 @@ def test_a_classifier_through_the_command_and_a_recipe(tmp_path):
     assert json.loads(result.stdout).items() >= {"steps": 30, "metric": 100}.items()
     labels = regard.load(tmp_path / "run").classify(["one six two", "one five two"])
     assert [ranked[0].name for ranked in labels] == ["True", "False"]
+
+
+def test_a_new_classifier_learns_from_both_texts_of_a_pair(tmp_path):
+    texts = [source for source, _ in pairs(1200)]
+    rows = [f"{a},{b},{'six' in a}-{'two' in b}" for a, b in zip(texts[::2], texts[1::2], strict=True)]
+    data = write_lines(tmp_path / "pairs.csv", ["question,sentence,label", *rows])
+    model = regard.train("classification", data=data, out=tmp_path / "run", steps=200, validate_every=200)
+    labels = model.classify([("one six four", "three two one"), ("three two one", "one six four")])
+    assert [ranked[0].name for ranked in labels] == ["True-True", "False-False"]
+
+
+@pytest.mark.parametrize("name", ["bert-classifier", "xlm-roberta-classifier", "bart-classifier"])
+def test_a_pair_is_learnt_with_the_tokens_and_types_that_classifying_gives_it(saved, tmp_path, name):
+    base = regard.load(saved(name)[1])
+    texts, names = [(source, f"{source} one") for source, _ in pairs(12)], base.spec.classifier.labels
+    rows = ["premise,hypothesis,label", *(f"{a},{b},{names[at % 2]}" for at, (a, b) in enumerate(texts))]
+    files = {"data": [rows[0], *rows[3:], f"one,{'two ' * 200},{names[0]}"], "validation_data": rows[:3]}
+    paths = {key: write_lines(tmp_path / f"{key}.csv", lines) for key, lines in files.items()}
+    regard.train("classification", **paths, base=saved(name)[1], out=tmp_path / "run", steps=1)
+    losses = [-math.log(dict(ranked)[names[at]]) for at, ranked in enumerate(base.classify(texts[:2]))]
+    assert logged(tmp_path / "run", "validation")[0]["loss"] == pytest.approx(sum(losses) / 2, rel=1e-3)
 
 
 @pytest.mark.parametrize("lora", [None, 4])

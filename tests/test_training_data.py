@@ -138,7 +138,9 @@ def test_a_conversation_is_learnt_after_the_very_prompts_that_serving_makes(save
         regard.load(saved("llama")[1]),
         [("user", "one </s>"), ("assistant", "two"), ("user", "?"), ("assistant", " six")],
     )
-    ((_, example),) = objective("chat").encode(model.runtime, [Record(1, tuple(turns))])
+    ((_, example),) = objective("chat").encode(
+        model.runtime, [Record(1, tuple((*turn, turn[0] == "assistant") for turn in turns))]
+    )
     tokens, prompt = (
         [max(token, ~token) for token in example.tokens],
         model.chat_prompt([{"role": a, "content": b} for a, b in turns[:3]]),
@@ -147,6 +149,39 @@ def test_a_conversation_is_learnt_after_the_very_prompts_that_serving_makes(save
     assert tokens.count(2) == 1
     learnt = [token for token in example.tokens if token >= 0]
     assert (model.tokenizer.decode(learnt), learnt.count(1), learnt[-1]) == (" two  six", 2, 1)
+
+
+def test_a_conversation_keeps_its_system_message_and_a_reply_of_no_weight_is_only_read(saved, tmp_path):
+    said = [("human", "one", None), ("gpt", "two", 0), ("human", "three", None), ("gpt", "four", 1)]
+    row = {"system": "five", "tools": [], "conversations": [{"from": a, "value": b, "weight": c} for a, b, c in said]}
+    chat, model = objective("chat"), regard.load(saved("llama")[1])
+    ((_, example),) = chat.encode(model.runtime, list(chat.read([write_lines(tmp_path / "a.json", [json.dumps(row)])])))
+    turns = ("system", "five"), ("user", "one"), ("assistant", "two"), ("user", "three")
+    prompt = model.chat_prompt([{"role": role, "content": content} for role, content in turns])
+    assert [~token for token in example.tokens if token < 0] == prompt
+    assert model.tokenizer.decode(example.tokens[len(prompt) :]).strip() == "four"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "And now?", "output": "b", "history": [["First?", "a"]]},
+        {"messages": [{"role": "user", "content": "?"}, {"role": "assistant", "content": "Wait.", "tool_calls": [{}]}]},
+        {"messages": [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}], "tools": [{}]},
+    ],
+)
+def test_a_part_of_a_conversation_that_cannot_be_learnt_is_not_dropped(tmp_path, row):
+    with pytest.raises(regard.RegardError, match=r"Line 1 .* has '(history|tool_calls|tools)', which training cannot"):
+        list(objective("chat").read([write_lines(tmp_path / "a.jsonl", [json.dumps(row)])]))
+
+
+def test_a_labelled_pair_is_excluded_only_if_both_its_texts_are(tmp_path):
+    rows = ["id,question,sentence,label", *(f"{at},Why {at % 3}?,Since {at}.,{at % 2}" for at in range(40))]
+    files = {"data": rows, "validation_data": [rows[0], "0,Why 0?,Just so.,1"], "exclude": [rows[0], rows[8]]}
+    split = Split(
+        objective("classification", **{key: write_lines(tmp_path / f"{key}.csv", files[key]) for key in files})
+    )
+    assert [record.values[1] for record in split.training()] == [f"Since {at}." for at in range(40) if at != 7]
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=60), st.integers(1, 200), st.integers(1, 70))

@@ -74,7 +74,7 @@ def test_a_replayed_step_has_the_bits_of_one_that_runs_in_python(saved, name):
         batch = lessons(lengths, sourced=name == "translator")
         batch[0].targets[: 3 * (number > 8)] = -1
         if module.classifier:
-            batch = [lesson._replace(targets=lesson.sequence[:1] % 2) for lesson in batch]
+            batch = [lesson._replace(targets=lesson.sequence[:1] % 2, types=lesson.sequence % 2) for lesson in batch]
         assert replayed.step(number, batch)[:3] == eager.step(number, batch)[:3]
         for ours, theirs in zip(replayed.trained.values(), eager.trained.values(), strict=True):
             assert torch.equal(ours.grad, theirs.grad)

@@ -15,7 +15,7 @@ from regard.data.words import number_in
 from regard.errors import RegardError
 
 _LABEL = Column("label", ("label", "class", "category", "sentiment", "intent", "target", "gold_label"), "label")
-LABELLED_TEXT = Column("text", ("text", "sentence", "review", "content", "message", "document", "input")), _LABEL
+_LABELLED_TEXT = Column("text", ("text", "sentence", "review", "content", "message", "document", "input")), _LABEL
 PAIRED_TEXTS = [
     (Column("first text", (first,)), Column("second text", (second,)))
     for first, second in (
@@ -29,6 +29,7 @@ PAIRED_TEXTS = [
         ("sentence1", "sentence2"),
     )
 ]
+LABELLED_FORMS = [*((*two, _LABEL) for two in PAIRED_TEXTS), _LABELLED_TEXT]  # two texts, if the header names them
 _SUMMARISED = (
     Column("text", ("text", "article", "document", "dialogue", "source")),
     Column("summary", ("summary", "summaries", "highlights", "abstract", "target", "reference"), "texts"),
@@ -50,7 +51,7 @@ def meaning_of(label: str) -> str:
 
 def labelled_texts(path: Path, columns: str | None, encoding: str | None) -> list[Record]:
     """A text and a label, or two texts and a label where the header or `columns` names so many."""
-    records = whole_records(path, [*((*two, _LABEL) for two in PAIRED_TEXTS), LABELLED_TEXT], columns, encoding)
+    records = whole_records(path, LABELLED_FORMS, columns, encoding)
     labels = [label for label, _ in Counter(record.values[-1] for record in records).most_common()]
     usual = {meaning_of(label): label for label in reversed(labels)}
     spelt = {label: usual[meaning_of(label)] for label in labels}

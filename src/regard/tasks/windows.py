@@ -55,7 +55,7 @@ class Reader:
             if isinstance(item, str) and runtime.reads_text:
                 return self._texts
             if pairs and runtime.reads_text and isinstance(item, tuple | list) and len(item) == 2:
-                return self._pairs
+                return self.pairs
             if isinstance(item, os.PathLike) and isinstance(runtime.spec.inputs, spec.Patches):
                 return self._files
             return self._signals
@@ -81,7 +81,7 @@ class Reader:
             pieces = (inside[piece] for piece in even_slices(len(inside), room, self._truncate))
             yield [Window(tokens[: len(before)] + piece + after, len(piece)) for piece in pieces]
 
-    def _pairs(self, pairs: Iterable[Sequence[str]]) -> Iterator[list[Window]]:
+    def pairs(self, pairs: Iterable[Sequence[str]]) -> Iterator[list[Window]]:
         sides = self._runtime.tokenise((check_text(text) for pair in pairs for text in pair), framed=False)
         return (self.pair(first, next(sides)) for first in sides)
 

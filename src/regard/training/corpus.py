@@ -22,7 +22,7 @@ _START, _SOURCE_LENGTH, _LENGTH, _LABEL = range(4)
 
 
 class Example(NamedTuple):
-    tokens: Ids | list[int]  # one that is read but not learnt, as in a prompt, is stored as ~id
+    tokens: Ids | list[int]  # ~id stands for one that is not learnt, as in a prompt, or has a pair's second type
     source: Ids | list[int] = []  # noqa: RUF012
     label: int = 0
     pixels: NDArray[np.uint8] | None = None  # flat. `tokens` or `source` then has a zero for each patch

@@ -17,6 +17,7 @@ from regard.ops.dispatch import Backend, using
 from regard.ops.tape import Array
 from regard.spec import Learned, Spec
 from regard.training import lora
+from regard.training.corpus import Ids
 from regard.training.objectives import Lesson
 from regard.training.objectives.images import contrastive_loss
 from regard.training.prepare import Prepared, tokenizer_in
@@ -31,18 +32,23 @@ class Learner(torch.nn.Module):
 
     def forward(self, lessons: Sequence[Lesson], smoothing: float, share: float) -> Tensor:
         """`share` times the loss summed over the lessons' targets."""
-        model, sources = self.model, [lesson.source for lesson in lessons if lesson.source is not None]
+        model = self.model
         if model.partner:
             return share * contrastive_loss(model, lessons, smoothing)
         inputs = [lesson.sequence if lesson.image is None else lesson.image for lesson in lessons]
         targets, scored = (torch.as_tensor(each, device=model.embedding.weight.device) for each in targets_of(lessons))
-        hidden, layout = model.states(inputs, sources or None, reads=model.rows_read)
+        hidden, layout = model.states(inputs, *sources_and_types(lessons), model.rows_read)
         loss = model.loss(hidden, layout.own, targets, None if len(scored) == len(hidden) else scored, smoothing, share)
         if not layout.penalties:
             return loss
         weights = hidden.new_tensor([count_targets([lesson]) for lesson in lessons])
         penalty = share * (torch.stack(layout.penalties) * weights).sum()
         return loss + (penalty - penalty.detach())  # it steers the weights, and is no part of the loss that is reported
+
+
+def sources_and_types(lessons: Sequence[Lesson]) -> tuple[list[Ids] | None, list[Ids] | None]:
+    sources = [lesson.source for lesson in lessons if lesson.source is not None]
+    return sources or None, [lesson.types for lesson in lessons if lesson.types is not None] or None
 
 
 def targets_of(lessons: Sequence[Lesson]) -> tuple[Array, Array]:

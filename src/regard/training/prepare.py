@@ -130,7 +130,9 @@ class _Encoder:
                     self._drop(line)
                 elif sides[0]:
                     self._tokens += sum(map(len, sides))
-                    self._unknown += 0 if unknown is None else sum(side.count(unknown) for side in sides)
+                    self._unknown += (
+                        0 if unknown is None else sum(side.count(unknown) + side.count(~unknown) for side in sides)
+                    )
                     yield example
 
     def _may_fit(self, record: Record) -> bool:

@@ -14,7 +14,7 @@ from regard.ops.tape import Array, Unrecordable, Watch
 from regard.ops.training.backend import TrainingBackend
 from regard.ops.training.launcher import Launcher
 from regard.ops.training.recording import OnlyKernels, RecordingLauncher
-from regard.training.learner import targets_of
+from regard.training.learner import sources_and_types, targets_of
 from regard.training.objectives import Lesson
 
 HEADROOM = {1: 1.125, 2: 1.5}  # batches differ a little in their tokens, and more in their tables of segments
@@ -35,8 +35,8 @@ class StepReplay:
         if not self.recordable:
             return None
         spec, (targets, scored) = self._module.spec, targets_of(lessons)
-        sources = [lesson.source for lesson in lessons if lesson.source is not None]
-        inputs = [targets, scored, *inputs_of([lesson.sequence for lesson in lessons], sources or None)]
+        sources, types = sources_and_types(lessons)
+        inputs = [targets, scored, *inputs_of([lesson.sequence for lesson in lessons], sources, types)]
         if targets.max() >= self._labels:  # the loss's kernel would read outside its row
             return None
         spec.last_stack.check_length(max(len(lesson.sequence) for lesson in lessons), "A sequence")

@@ -70,7 +70,8 @@ class Split:
         else:
             self.held = [record for record in self._filled(self._paths) if self._keys(record)[0] <= self._held_below]
         texts = (text for path in files.get("exclude", ()) for text in stream_texts(path, recipe.encoding))
-        self._barred = {_key(text) for text in texts if text.strip()}
+        self._excluded = {_key(text) for text in texts if text.strip()}
+        self._barred = set(self._excluded)
         if not objective.is_running_text:
             self._barred.update(key for record in self.held for key in self._keys(record))
 
@@ -122,10 +123,15 @@ class Split:
     def training(self, leaked: Dropped | None = None) -> Iterator[Record]:
         for record in self._filled(self._paths):
             keys = self._keys(record) if self._barred else []
-            if self._barred.isdisjoint(keys):
+            if self._barred.isdisjoint(keys) and not self._is_excluded_pair(record):
                 yield record
             elif leaked and keys[0] > self._held_below:
                 leaked.add(record.line)
+
+    def _is_excluded_pair(self, record: Record) -> bool:
+        """Its two texts are in separate cells of an excluded file."""
+        texts = self._objective.texts(record) if self._excluded else ()
+        return len(texts) == 2 and self._excluded.issuperset(map(_key, texts))
 
     def sample(self, characters: int) -> list[str]:
         """About so much of the training text, from all through it."""

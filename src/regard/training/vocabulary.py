@@ -45,5 +45,6 @@ def train_tokenizer(texts: Sequence[str], size: int, characters: bool, frame: st
     unspaced = [decoders.Replace(Regex(r"\A "), "")] if spaced else []
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse(), *unspaced])
     special = [(token, vocabulary[token]) for token in CONTROL_TOKENS]
-    tokenizer.post_processor = processors.TemplateProcessing(frame, special_tokens=special)
+    pair = f"{frame} $B:1" + f" {END}:1" * frame.endswith(END)
+    tokenizer.post_processor = processors.TemplateProcessing(frame, pair, special)
     return str(tokenizer.to_str())

@@ -26,6 +26,7 @@ class Lesson(NamedTuple):
     targets: Ids  # for each token, negative where nothing is learnt; or for a classifier, the one label
     source: Ids | None = None
     image: NDArray[np.float32] | None = None  # `sequence` is then its caption, or else a zero for each patch
+    types: Ids | None = None
 
 
 class Verdict(NamedTuple):
