@@ -110,6 +110,13 @@ def test_distillation_wins_back_much_of_what_pruning_lost(saved, tmp_path):
     assert torch.equal(logprobs(regard.load(saved("llama")[1])), before) and torch.equal(logprobs(model), before)
 
 
+def test_distillation_that_does_harm_is_taken_back(saved, tmp_path):
+    model = regard.load(saved("llama")[1])
+    texts = [" ".join(random.Random(seed).choices(WORDS, k=40)) for seed in range(2, 34)]
+    cut, shaken = (smaller(model, tmp_path / str(n), texts, heads=0.25, epochs=n, rate=1.0)[0] for n in (0, 1))
+    assert divergence(shaken, model) < 1.1 * divergence(cut, model)
+
+
 def test_a_new_student_learns_its_teachers_translations(saved, tmp_path):
     teacher, texts = short(regard.load(saved("t5")[1])), TEXTS[:4] * 8
     layer = spec.Layer(spec.Attention(2, 12), spec.FeedForward(48))

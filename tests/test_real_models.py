@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import regard
+from regard.compress import compress
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
@@ -84,3 +85,13 @@ def test_an_exported_whisper_opens_with_the_language_and_the_task(tmp_path):
     _, *opening, _ = exported.generate(**heard, max_new_tokens=1, return_dict_in_generate=True).sequences[0].tolist()
     assert all(token in choices for token, choices in zip(opening, model.usage.decoding.opening, strict=True))
     assert regard.load(tmp_path).usage.tasks == model.usage.tasks
+
+
+def test_pruning_keeps_the_unit_that_marks_where_attention_parks(tmp_path):
+    """MiniLM's first layer has one, and a gate on it has hardly any gradient."""
+    model = regard.load("sentence-transformers/all-MiniLM-L6-v2")
+    texts = [f"{first} {second}" for first in TEXTS for second in TEXTS]
+    compress(model, tmp_path, texts, units=0.6, epochs=0, quiet=True)
+    whole, cut = (each.module.encoder.blocks[0].feed_forward for each in (model, regard.load(tmp_path)))
+    loudest = whole.up.weight[whole.down.weight.norm(dim=0).argmax()]
+    assert len(cut.up.weight) < len(whole.up.weight) and (cut.up.weight == loudest).all(1).any()

@@ -14,7 +14,7 @@ from regard.engine.processes import Processes
 from regard.errors import RegardError
 from regard.kernels.cpu import isa
 from regard.ops.dispatch import using
-from regard.ops.training import one_torch_thread
+from regard.ops.training import kernels, one_torch_thread
 from regard.ops.training.backend import TrainingBackend
 from regard.ops.training.launcher import Launcher, fastest_precision
 from regard.training.optimiser import Optimiser, rate_at
@@ -22,6 +22,7 @@ from regard.training.optimiser import Optimiser, rate_at
 STEP_TOKENS = 2048
 LEAST_STEPS = 32  # in an epoch, however little text there is
 SMALLEST_SCALE = 0.05  # of a vector, since biases may start from zero
+SHARES = 1.0, 0.75, 0.5, 0.25, 0.0  # of what distilling changed, that may be kept
 
 Watcher = Callable[[int, int, float], None]  # is told the step, the number of steps and the loss
 
@@ -68,6 +69,21 @@ def distilled(
                 torch.mul(copies[name], scales[name], out=weight.detach())
             watch(step, len(plan), total / rows)
     return student
+
+
+def best_between(before: Parts, after: Parts, lessons: Sequence[Lesson], threads: int) -> tuple[Parts, float]:
+    """The model on the line between these that does best on lessons that neither has had, and how far along it lies.
+
+    Each step adds noise of its own. On little text, that can outweigh what a lightly pruned model had to win back.
+    """
+
+    def blend(share: float) -> Parts:
+        pairs = ((name, x, after.tensors[name]) for name, x in before.tensors.items())
+        return replace(after, tensors={name: x if x is y else torch.lerp(x, y, share) for name, x, y in pairs})
+
+    with torch.no_grad(), kernels(threads=threads):
+        share = min(SHARES, key=lambda share: float(loss(blend(share).module(), after.usage.pooling, lessons)))
+    return blend(share), share
 
 
 def _scales(weight: Tensor) -> Tensor:

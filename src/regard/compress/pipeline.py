@@ -18,7 +18,7 @@ from regard.checkpoints import native
 from regard.checkpoints.folder import locate
 from regard.compress import answers, pruning, rounding, vocabulary
 from regard.compress.comparison import Comparison, Judge, sizes
-from regard.compress.distillation import distilled
+from regard.compress.distillation import best_between, distilled
 from regard.compress.material import Material
 from regard.compress.parts import Parts
 from regard.compress.settings import Settings, StackName, Teaching
@@ -214,13 +214,18 @@ class _Job:
         if not examples:
             raise RegardError("The texts are too short to learn from. Give some of two tokens or more.")
         copies_text, epochs = settings.distil == "translations", max(1.0, settings.epochs)
+        checked = _for_checking(examples) if settings.trains and not is_fresh else []
+        examples = examples[len(checked) :]
         if 0 < settings.epochs < 1:  # the teacher need not read what the student will not
             examples = examples[: math.ceil(settings.epochs * len(examples))]
         surveyed = answers.first_tokens(examples, pruning.SURVEYED_TOKENS) if settings.prunes else []
         asked = examples if settings.trains and not copies_text else surveyed
         if asked:
             self._note(f"The original is reading {sum(len(example.tokens) for example in asked):,} tokens.")
-        lessons = list(answers.from_teacher(teacher.model("int8", threads), asked))
+        reader = teacher.model("int8", threads)
+        lessons = list(answers.from_teacher(reader, asked))
+        checks = answers.from_text(checked) if copies_text else list(answers.from_teacher(reader, checked))
+        del reader
         for _ in range(settings.layers):
             parts, path = pruning.without_a_layer(parts, self._stacks, lessons, threads)
             self._note(f"Removed {path}. The layers after it move down by one.")
@@ -236,7 +241,11 @@ class _Job:
             ("",) if pupil else tuple(self._stacks),
         )
         rate = settings.rate or (FRESH_RATE if is_fresh else MENDING_RATE)
-        return distilled(parts, lessons, trained, epochs, rate, settings.seed, threads, self._watch)
+        student = distilled(parts, lessons, trained, epochs, rate, settings.seed, threads, self._watch)
+        student, share = best_between(parts, student, checks, threads) if checks else (student, 1.0)
+        if share < 1:
+            self._note(f"Keeping {share:.0%} of what distilling changed, which does best on unseen text.")
+        return student
 
     def _saved(self, folder: Path, parts: Parts, examples: list[Example]) -> Model:
         precision, weights = self._settings.precision, dict[str, Tensor | Rounded](parts.tensors)
@@ -257,6 +266,11 @@ class _Job:
     def _note(self, text: str) -> None:
         if not self._quiet:
             print(text, file=sys.stderr, flush=True)
+
+
+def _for_checking(examples: list[Example]) -> list[Example]:
+    """The first tenth, or as much of it as a trial takes."""
+    return answers.first_tokens(examples[: math.ceil(len(examples) / 10)], pruning.TRIAL_TOKENS) if examples[1:] else []
 
 
 def _check_alike(ours: object, theirs: object, what: str) -> None:

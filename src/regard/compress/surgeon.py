@@ -2,6 +2,9 @@
 
 This is Optimal Brain Surgeon (Hassibi and Stork, 1993) on one layer's output. A group's harm is the Fisher information
 of a gate on it, times the share of its effect that the other inputs cannot reproduce.
+
+A few units give huge values to a few tokens, on which attention then parks. The next norm hides a small change in
+those, so a gate's gradient is no guide to them, and they go last.
 """
 
 import torch
@@ -21,13 +24,14 @@ class Surgeon:
         products = products / self._spread / self._spread[:, None] + DAMPING * torch.eye(len(products))
         self._weight, self._inverse = whole * self._spread, torch.cholesky_inverse(torch.linalg.cholesky(products))
         self.kept = torch.arange(groups)
+        self._is_huge = inputs.is_huge.view(groups, -1).any(1) & (inputs.fisher > 0)  # unless nothing reads it
         self._worth = inputs.fisher / ((self._overlaps() * self._blocks(products)).sum((1, 2)) + 1e-300)
 
     def harms(self) -> Tensor:
         """Of removing each group that is still kept."""
         left = torch.linalg.solve(self._blocks(self._inverse), self._overlaps())
         harms: Tensor = self._worth[self.kept] * left.diagonal(dim1=1, dim2=2).sum(-1)
-        return harms
+        return harms.masked_fill(self._is_huge[self.kept], torch.inf)
 
     def remove(self, groups: Tensor) -> None:
         columns = columns_of(groups, self._size).flatten()

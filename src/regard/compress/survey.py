@@ -20,12 +20,14 @@ class Inputs:
         self.size, self._differentiates = size or 1, size is not None
         self.products = torch.zeros(count + 1, count + 1)  # of each two inputs. The last is a bias's constant 1
         self.fisher = torch.zeros(count // self.size)  # of a gate on each group
+        self.is_huge = torch.zeros(count, dtype=torch.bool)  # whether an input alone can outweigh a usual row
 
     def read(self, _module: object, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         x, values = arguments[0], arguments[0].detach()
         if not len(x):
             return arguments
         lengths = values.norm(dim=-1) + 1e-20
+        self.is_huge |= values.abs().amax(0) > lengths.median()
         lines = torch.empty(len(self.products), len(x))
         lines[-1] = (LONGEST_ROW * lengths.median() / lengths).clamp(max=1)
         torch.mul(values.T, lines[-1], out=lines[:-1])
