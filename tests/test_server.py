@@ -199,6 +199,13 @@ def test_under_sixteen_clients_each_answer_is_the_one_given_alone(folders):
         )
 
 
+def test_published_options_that_ask_for_nothing_change_nothing(server):
+    idle = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "metadata": {"a": "b"}}
+    idle |= {"prompt_cache_key": "a", "safety_identifier": "b", "top_p": 0, "temperature": 1.5}
+    greedy, asked = (server.client.chat.completions.create(**CHAT | more) for more in ({"temperature": 0}, idle))
+    assert asked.choices == greedy.choices
+
+
 @pytest.mark.parametrize(
     ("path", "body", "param"),
     [

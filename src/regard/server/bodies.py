@@ -44,8 +44,8 @@ Stop = Annotated[str, Field(min_length=1, max_length=settings.MAX_STOP)]
 class Fields(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
 
-    # Published options that are not supported, at the one value that asks for nothing. Many clients send these.
-    NEUTRAL: ClassVar[dict[str, Any]] = {}
+    # Published options that are not supported, with the values that ask for nothing. Many clients send these.
+    NEUTRAL: ClassVar[dict[str, list[Any]]] = {}
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -54,7 +54,7 @@ class Fields(pydantic.BaseModel):
             return data
         given = {name: value for name, value in data.items() if value is not None}
         for name, value in given.items():
-            if name not in cls.model_fields and value != cls.NEUTRAL.get(name):
+            if name not in cls.model_fields and value not in cls.NEUTRAL.get(name, ()):
                 raise Refusal(
                     f"The option {name[:80]!r} is not supported. Leave it out.", code=_UNSUPPORTED, param=name[:80]
                 )
@@ -82,7 +82,7 @@ class Body(Fields):
 
 
 class StreamOptions(Fields):
-    NEUTRAL = {"include_obfuscation": False}
+    NEUTRAL = {"include_obfuscation": [False]}
 
     include_usage: bool = False
 
@@ -114,14 +114,14 @@ class Generate(Body, Sampling):
 
 
 class Completion(Generate):
-    NEUTRAL = {"best_of": 1, "echo": False, "logit_bias": {}, "suffix": ""}
+    NEUTRAL = {"best_of": [1], "echo": [False], "logit_bias": [{}], "suffix": [""]}
 
     prompt: Annotated[Inputs[str | Annotated[list[int], Field(fail_fast=True)]], BeforeValidator(_listed)]
     logprobs: Rivals | None = None
 
 
 class Message(Fields):
-    NEUTRAL = {"annotations": [], "tool_calls": []}
+    NEUTRAL = {"annotations": [[]], "tool_calls": [[]]}
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[str, BeforeValidator(_text_of)]
@@ -129,20 +129,24 @@ class Message(Fields):
 
 class Chat(Generate):
     NEUTRAL = {
-        "logit_bias": {},
-        "modalities": ["text"],
-        "parallel_tool_calls": False,
-        "response_format": {"type": "text"},
-        "service_tier": "auto",
-        "store": False,
-        "tool_choice": "none",
-        "tools": [],
+        "logit_bias": [{}],
+        "modalities": [["text"]],
+        "parallel_tool_calls": [False, True],  # since there are no tools
+        "response_format": [{"type": "text"}],
+        "service_tier": ["auto", "default"],
+        "store": [False],
+        "tool_choice": ["none", "auto"],
+        "tools": [[]],
     }
 
     messages: Inputs[Message]
     max_completion_tokens: Tokens | None = None
     logprobs: bool = False
     top_logprobs: Rivals | None = None
+    # More of the client's own labels:
+    metadata: dict[str, str] | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
 
 
 class TextsOrImages(Body):

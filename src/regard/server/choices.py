@@ -103,6 +103,8 @@ def plan(
 
 def _decoding(served: Served, body: bodies.Generate, max_tokens: int | None, rivals: int | None) -> Decoding:
     options = {name: getattr(body, name) for name in bodies.Sampling.model_fields}
+    if body.top_p == 0:  # which the published range has, and leaves only the best token
+        options |= {"top_p": 1.0, "top_k": 1}
     default = served.runtime.usage.decoding
     if body.n > default.beams and body.temperature is None and body.beams is None:
         options["temperature"] = default.temperature or 1.0  # greedy decoding has only one answer
