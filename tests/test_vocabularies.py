@@ -52,6 +52,7 @@ def test_the_older_files_give_what_the_published_tokenizer_does(name, kind, tmp_
     ("name", "change"),
     [
         ("openai-community/gpt2", {"add_prefix_space": True}),
+        ("google/flan-t5-small", {}),
         ("sentence-transformers/all-MiniLM-L6-v2", {"do_lower_case": False}),
         ("sentence-transformers/all-MiniLM-L6-v2", {"strip_accents": False, "tokenize_chinese_chars": False}),
     ],
@@ -59,9 +60,11 @@ def test_the_older_files_give_what_the_published_tokenizer_does(name, kind, tmp_
 def test_some_settings_outrank_the_published_tokenizer(name, change, tmp_path):
     folder = shutil.copytree(locate(name, weights=False), tmp_path / "copy", ignore=shutil.ignore_patterns("model.*"))
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_settings(folder).values | change))
-    ours = Tokenizer(find_tokenizer(folder, tokenizer_settings(folder), "GPT2Tokenizer")).encode([TEXT])
-    assert ours == [transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)]
-    assert ours != Tokenizer(folder / "tokenizer.json").encode([TEXT])
+    ours = Tokenizer(find_tokenizer(folder, tokenizer_settings(folder), "GPT2Tokenizer")).encode(
+        texts := [TEXT, "Say: \n"]
+    )
+    assert ours == transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids
+    assert ours != Tokenizer(folder / "tokenizer.json").encode(texts)
 
 
 @pytest.fixture(scope="module", params=["unigram", "bpe"])

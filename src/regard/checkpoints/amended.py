@@ -1,8 +1,9 @@
-"""The few settings in tokenizer_config.json that transformers lets outrank tokenizer.json."""
+"""The few settings in tokenizer_config.json, and of its class, that transformers lets outrank tokenizer.json."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from regard.checkpoints.folder import Config
 
@@ -11,6 +12,7 @@ _WORD_PIECES = {
     "strip_accents": "strip_accents",
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
+_AT_SPACES = [{"type": "WhitespaceSplit"}, {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}]
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Amended:
     path: Path
     step: str
     kind: str  # which that step must be
-    changes: dict[str, bool]
+    changes: dict[str, Any]
 
     def __str__(self) -> str:
         return str(self.path)
@@ -40,4 +42,6 @@ def amended(path: Path, settings: Config, tokenizer_class: str) -> Path | Amende
         return Amended(path, "normalizer", "BertNormalizer", changes) if changes else path
     if tokenizer_class in ("GPT2", "GPTNeoX", "Roberta", "Bart") and settings.get("add_prefix_space", bool):
         return Amended(path, "pre_tokenizer", "ByteLevel", {"add_prefix_space": True})
+    if tokenizer_class in ("T5", "XLMRoberta"):  # as in SentencePiece, a space at the end is no token
+        return Amended(path, "pre_tokenizer", "Metaspace", {"type": "Sequence", "pretokenizers": _AT_SPACES})
     return path
