@@ -117,6 +117,19 @@ def test_distillation_that_does_harm_is_taken_back(saved, tmp_path):
     assert divergence(shaken, model) < 1.1 * divergence(cut, model)
 
 
+def test_a_reranker_is_pruned_on_pairs_and_judged_by_its_logit(saved, tmp_path):
+    model = regard.load(saved("bert-classifier")[1])
+    model.save(tmp_path / "whole")
+    manifest = json.loads((path := tmp_path / "whole/regard.json").read_text())
+    manifest["spec"]["classifier"]["scores"] = "raw"
+    path.write_text(json.dumps(manifest))
+    model, pair = regard.load(tmp_path / "whole"), (TEXTS[0], TEXTS[1])
+    cut, comparison = smaller(model, tmp_path / "cut", [pair] * 4, units=0.5, vocabulary=280, epochs=0)
+    before, after = (dict(each.classify([pair])[0]) for each in (model, cut))
+    change = sum(abs(before[label] - after[label]) for label in before) / len(before)
+    assert comparison.after["mean change in a logit"] == pytest.approx(change, abs=1e-5) and change > 0
+
+
 def test_a_new_student_learns_its_teachers_translations(saved, tmp_path):
     teacher, texts = short(regard.load(saved("t5")[1])), TEXTS[:4] * 8
     layer = spec.Layer(spec.Attention(2, 12), spec.FeedForward(48))

@@ -141,6 +141,28 @@ def test_an_encoder_is_ranked_by_its_vectors_and_a_classifier_by_its_labels(load
     assert effect == pytest.approx(sum(p * np.log(p / after[label]) for label, p in before.items()), abs=1e-5)
 
 
+@pytest.mark.parametrize("name", ["bert-classifier", "xlm-roberta-classifier", "bart-classifier", "t5-classifier"])
+@pytest.mark.parametrize("item", ["one two three", ("one two three", "the quick fox")])
+def test_a_classifier_is_inspected_on_a_text_or_a_pair_as_it_classifies_them(loaded, name, item):
+    model = loaded(name)
+    report, (labels,) = model.inspect(item), model.classify([item])
+    assert report.labels == pytest.approx(dict(labels), abs=1e-5)
+    assert "".join(token.label for token in report.tokens(report.kinds[0])[1]).count("quick") == (len(item) == 2)
+    (head, effect), *_ = model.rank_heads([item])
+    after = model.inspect(item, off=[head], diagnose=False).labels
+    assert effect == pytest.approx(sum(p * np.log(p / after[label]) for label, p in labels), abs=1e-5)
+
+
+def test_a_classifier_with_one_logit_is_shown_and_ranked_by_it(loaded):
+    torch.manual_seed(0)
+    classifier = regard.spec.Classifier(("score",), scores="raw")
+    model = regard.build(dataclasses.replace(loaded("bert").spec, head=None, classifier=classifier))
+    (head, effect), *_ = model.rank_heads([IDS])
+    before, after = (model.inspect(IDS, off=off).labels["score"] for off in ([], [head]))
+    assert before == pytest.approx(model.module([IDS]).item(), abs=1e-5)
+    assert effect == pytest.approx(abs(before - after), abs=1e-5) and effect > 1e-3
+
+
 def test_patching_matches_a_hook_in_transformers(saved, loaded):
     model, reference, other = loaded("gpt2"), eager(saved, "gpt2"), IDS[::-1]
     donor = model.inspect(other, keep=["decoder.blocks.0.feed_forward.up"])

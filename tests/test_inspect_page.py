@@ -114,6 +114,14 @@ def test_a_corpus_is_ranked(saved, tmp_path, opened):
 
 
 @pytest.mark.filterwarnings("ignore:Glyph")  # where no font has Chinese
+def test_the_command_takes_pairs(saved, tmp_path):
+    folder, data = saved("bert-classifier")[1], tmp_path / "pairs.tsv"
+    data.write_text("one two\tthree\nfour\tfive six\n")
+    (labels,) = regard.load(folder).classify([("one two", "three")])
+    assert json.loads(command(folder, "one two\tthree", "--pairs", "--json"))["labels"] == pytest.approx(dict(labels))
+    assert json.loads(command(folder, "--data", data, "--pairs", "--json"))["heads"]
+
+
 def test_the_command_writes_every_format(saved, tmp_path):
     files = [part for ending in ("html", "json", "npz", "png", "svg") for part in ("-o", tmp_path / f"a.{ending}")]
     out = command(saved("t5")[1], "--target", "two", "--align", "--layer", 1, "--head", 2, *files, stdin=TEXT + "\n")

@@ -19,6 +19,7 @@ InputFiles = Annotated[
         help="Lines of text, or images and folders of them. By default, standard input has the lines or the paths.",
     ),
 ]
+Pairs = Annotated[bool, Option("--pairs", help="Each line is two texts with a tab between.")]
 Truncate = Annotated[bool, Option("--truncate", help="Cut long lines, in place of covering them in windows.")]
 Encoding = Annotated[str | None, Option(help="Of the input. By default it is detected.")]
 Precision = Annotated[

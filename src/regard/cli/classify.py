@@ -1,14 +1,13 @@
 """`regard classify`."""
 
 import itertools
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from regard.cli import arguments
-from regard.cli.inputs import Refusals, lines_or_images
+from regard.cli.inputs import Refusals, lines_or_images, split_pairs
 from regard.cli.loading import import_model, load
 from regard.cli.terminal import as_json, track
 from regard.errors import RegardError
@@ -23,7 +22,7 @@ def classify(
     ] = None,
     template: arguments.Template = None,
     multiple: Annotated[bool, Option("--multiple", help="Score each of your labels by itself.")] = False,
-    pairs: Annotated[bool, Option("--pairs", help="Each line is two texts with a tab between.")] = False,
+    pairs: arguments.Pairs = False,
     top: Annotated[
         int | None, Option(min=1, help="Labels to show.", show_default="1, or all with --json or --multiple")
     ] = None,
@@ -44,7 +43,7 @@ def classify(
     runtime = load(model, precision, device, threads).runtime
     runtime.require("classify")
     inputs = lines_or_images(runtime, files, encoding)
-    items, again = itertools.tee(_pairs(inputs.items) if pairs else inputs.items)
+    items, again = itertools.tee(split_pairs(inputs.items) if pairs else inputs.items)
     outcomes = track(classify.classify(runtime, again, choices, truncate), inputs.total)
     top = top or (None if json or multiple else 1)
     for item, outcome in zip(items, outcomes, strict=True):
@@ -56,10 +55,3 @@ def classify(
         else:
             print(*named.values(), *(f"{name}\t{score:.4f}" for name, score in outcome[:top]), sep="\t")
     refusals.conclude()
-
-
-def _pairs(lines: Iterable[object]) -> Iterator[list[str]]:
-    for number, line in enumerate(lines, 1):
-        if len(texts := str(line).split("\t") if line else ["", ""]) != 2:
-            raise RegardError(f"Line {number} has {len(texts) - 1} tabs. With --pairs, put one between the two texts.")
-        yield texts

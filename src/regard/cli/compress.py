@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from regard.cli import arguments
+from regard.cli.inputs import split_pairs
 from regard.cli.loading import import_model
 from regard.cli.terminal import as_json
 from regard.data.files import read_lines
@@ -21,6 +22,7 @@ def compress(
     targets: Annotated[
         Path | None, Option(help="Their targets, line for line. By default the model writes them.")
     ] = None,
+    pairs: arguments.Pairs = False,
     source_language: arguments.Source = None,
     target_language: arguments.Target = None,
     heads: Annotated[float, Option(help="The share of attention heads to remove, such as 0.25.")] = 0.0,
@@ -53,7 +55,7 @@ def compress(
     comparison = pipeline.compress(
         model,
         out,
-        texts,
+        split_pairs(texts) if pairs and texts else texts,
         read_lines(targets, encoding) if targets else None,
         languages=(source_language, target_language) if source_language or target_language else None,
         heads=heads,

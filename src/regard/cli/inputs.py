@@ -1,7 +1,7 @@
 """The lines or the images that a command is given, and what it does about files that it cannot read."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -38,6 +38,13 @@ def lines_or_images(runtime: Runtime, files: list[Path] | None, encoding: str | 
     if not images:
         raise RegardError(f"There are no images in {', '.join(map(str, paths))}.")
     return Inputs(iter(images), len(images))
+
+
+def split_pairs(lines: Iterable[object]) -> Iterator[list[str]]:
+    for number, line in enumerate(lines, 1):
+        if len(texts := str(line).split("\t") if line else ["", ""]) != 2:
+            raise RegardError(f"Line {number} has {len(texts) - 1} tabs. With --pairs, put one between the two texts.")
+        yield texts
 
 
 def given_or_read(text: str | None, encoding: str | None) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from regard.cli import arguments
-from regard.cli.inputs import given_or_read, lines_or_images
+from regard.cli.inputs import given_or_read, lines_or_images, split_pairs
 from regard.cli.loading import import_model, load
 from regard.cli.terminal import note, show, track
 from regard.data.files import read_lines
@@ -39,6 +39,7 @@ def inspect(
         Path | None, Option(help="Diagnose on a corpus, a text on each line or a folder of images.")
     ] = None,
     targets: Annotated[Path | None, Option(help="The corpus's targets, line for line.")] = None,
+    pairs: arguments.Pairs = False,
     source_language: arguments.Source = None,
     target_language: arguments.Target = None,
     max_tokens: Annotated[int | None, Option(help="Continue the text by at most this many tokens.")] = None,
@@ -91,13 +92,14 @@ def inspect(
         if data:
             inputs = lines_or_images(runtime, [data], encoding)
             wanted = read_lines(targets, encoding) if targets else None
-            probe, examples = corpus_for(runtime, track(inputs.items, inputs.total), wanted, languages)
+            items = track(split_pairs(inputs.items) if pairs else inputs.items, inputs.total)
+            probe, examples = corpus_for(runtime, items, wanted, languages)
             diagnosis = diagnose(probe, examples, probe.changes(off or ()), rank, name)
             result, findings, save = diagnosis.as_dict(), diagnosis.findings, diagnosis.save
         else:
             text = given_or_read(text, encoding)
             is_file = runtime.spec.inputs and (not runtime.reads_text or is_image_name(Path(text)))
-            item: Any = Path(text) if is_file else text
+            item: Any = Path(text) if is_file else next(split_pairs([text])) if pairs else text
             probe = Probe(runtime, item)
             changes = probe.changes(off or ())
             reader = Reader(probe.without(changes.off), languages, {"max_tokens": max_tokens, "beams": beams})

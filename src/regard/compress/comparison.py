@@ -78,14 +78,24 @@ class Judge:
         pairs = [
             pair for pair in zip(answers, self._answers, strict=False) if len(pair[0].values) == len(pair[1].values)
         ]
-        name = "cosine with the original" if answers[0].choices is None else "same label as the original"
-        likeness = torch.cat([_likeness(*pair) for pair in pairs] or [torch.empty(0)])
+        name, measure = ("cosine with the original", _cosine)
+        if classifier := model.spec.classifier:
+            is_choice = classifier.scores == "softmax"
+            name, measure = ("same label as the original", _same) if is_choice else ("mean change in a logit", _change)
+        likeness = torch.cat([measure(*pair) for pair in pairs] or [torch.empty(0)])
         return {"texts a second": len(held.texts) / seconds, name: float(likeness.mean())}
 
 
-def _likeness(ours: Lesson, theirs: Lesson) -> torch.Tensor:
-    if ours.choices is None or theirs.choices is None:
-        return torch.cosine_similarity(ours.values, theirs.values)
+def _cosine(ours: Lesson, theirs: Lesson) -> torch.Tensor:
+    return torch.cosine_similarity(ours.values, theirs.values)
+
+
+def _change(ours: Lesson, theirs: Lesson) -> torch.Tensor:
+    return (ours.values - theirs.values).abs().flatten()
+
+
+def _same(ours: Lesson, theirs: Lesson) -> torch.Tensor:
+    assert ours.choices is not None and theirs.choices is not None
     return (ours.choices[:, 0] == theirs.choices[:, 0]).float()
 
 

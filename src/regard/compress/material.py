@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from regard.errors import RegardError
-from regard.inspect.examples import Reader, paired
+from regard.inspect.examples import Reader, is_pair, paired
 from regard.inspect.probe import Example
 from regard.model import Model
 from regard.tasks.generate import Prompt
@@ -78,7 +78,7 @@ class Material:
         """For another vocabulary. Token ids are renumbered where they can be, and else go back to being text."""
 
         def convert(item: Prompt) -> Prompt:
-            if isinstance(item, str):
+            if isinstance(item, str) or is_pair(old.runtime, item):
                 return item
             is_kept = all(map(new_ids.__contains__, item))
             return [new_ids[token] for token in item] if is_kept else old.runtime.tokenizer.decode(item)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ Named = Model | str | os.PathLike[str]
 def compress(
     model: Named,
     out: str | os.PathLike[str],
-    texts: Iterable[Prompt] | None = None,
+    texts: Iterable[Any] | None = None,
     targets: Iterable[Prompt] | None = None,
     *,
     languages: Languages | None = None,

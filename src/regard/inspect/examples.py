@@ -58,6 +58,7 @@ class Reader:
         self.prefix, self._decoding = task.prefix, task.decoding.override(options or {})
         self._asked_to_write = any(value is not None for value in (options or {}).values())
         self._has_source, self._start = runtime.spec.kind == "encoder-decoder", runtime.usage.start_token or 0
+        self._reads_twice = self._has_source and not runtime.spec.writes  # as a classifier's decoder does
 
     def subject(self, text: Prompt, target: Prompt | None) -> Subject:
         if self._transcriber:
@@ -66,20 +67,26 @@ class Reader:
             if target is not None:
                 self._check_takes_targets(False)
             return self._signal_subject(text)
-        given = self._spelt(self._runtime, self._prefixed(text), framed=True, control=True)
+        if is_pair(self._runtime, text):
+            given, types = self._spelt_pair(text)
+        else:
+            given, types = self._spelt(self._runtime, self._prefixed(text), framed=True, control=True), None
         self._check_given(given.ids)
         _check_size(len(given.ids))
         if target is not None:
             self._check_takes_targets(self._asked_to_write)
             written = self._spelt(self._writer, target, self._has_source, False, () if self._has_source else given.ids)
+        elif self._reads_twice:
+            written = Spelt("", ())
         else:
             (tokens,) = self._write([given.ids]) if self._has_source or self._asked_to_write else [[]]
             written = from_ids(self._runtime.optional_tokenizer, tokens, () if self._has_source else given.ids)
-        example = self._example(given.ids, written.ids)
+        example = self._example(given.ids, written.ids, types)
         _check_size(len(example.tokens))
         if self._has_source:
             start = from_ids(self._runtime.optional_tokenizer, [self._start])
-            return Subject(example, (start + written)[: len(example.tokens)], given, written, written.text)
+            read = start + (given if self._reads_twice else written)
+            return Subject(example, read[: len(example.tokens)], given, written, written.text)
         whole = given + written
         expected = whole[example.first_scored + 1 :][: len(example.expected)]
         return Subject(example, whole[: len(example.tokens)], None, expected, written.text)
@@ -134,15 +141,21 @@ class Reader:
         """Blank texts are left out. A long text with no target is covered in windows."""
         if targets is not None:
             self._check_takes_targets(False)
-        for batch in batches(paired(texts, targets), WRITTEN_AT_ONCE):
+        runs = itertools.groupby(paired(texts, targets), lambda each: is_pair(self._runtime, each[0]))
+        for batch in (batch for _, run in runs for batch in batches(run, WRITTEN_AT_ONCE)):
             if self._transcriber:
                 yield from itertools.chain.from_iterable(itertools.starmap(self._heard, batch))
                 continue
             if is_signal(self._runtime, batch[0][0]):
                 yield from self._signals(text for text, _ in batch)
                 continue
+            if is_pair(self._runtime, batch[0][0]):
+                pairs: list[Any] = [pair for pair, _ in batch]
+                pieces = itertools.chain.from_iterable(windows.Reader(self._runtime).pairs(pairs))
+                yield from (self._example(piece.tokens, [], piece.types) for piece in pieces)
+                continue
             given = list(self._runtime.tokenise(self._prefixed(text) for text, _ in batch))
-            if targets is None and not self._has_source:
+            if targets is None and (self._reads_twice or not self._has_source):
                 yield from (self._example(window, []) for tokens in given for window in self._windows(tokens))
                 continue
             for tokens in given:
@@ -156,12 +169,12 @@ class Reader:
         prompts = self._runtime.tokenise(map(self._prefixed, texts))
         return Generation(self._writer, self._decoding).run((tokens, None, ()) for tokens in prompts)
 
-    def _example(self, given: list[int], written: list[int]) -> Example:
+    def _example(self, given: list[int], written: list[int], types: list[int] | None = None) -> Example:
         stack = self._runtime.spec.last_stack
         if self._has_source:
-            example = Example([self._start, *written[:-1]], given, written)
+            example = Example([self._start, *(given if self._reads_twice else written)[:-1]], given, written)
         elif "score" not in self._runtime.abilities:
-            example = Example(given)
+            example = Example(given, types=types)
         else:
             tokens, first = given + written, len(given) - 1 if written else 0
             is_one_over = bool(written) and len(tokens) == stack.context + 1  # the last is written but never read
@@ -189,6 +202,15 @@ class Reader:
         self._runtime.ids(spelt.ids)
         return spelt
 
+    def _spelt_pair(self, pair: Sequence[Any]) -> tuple[Spelt, list[int] | None]:
+        """With its tokens' types."""
+        tokenizer, sides = self._runtime.tokenizer, [self._spelt(self._runtime, text, False, False) for text in pair]
+        texts = iter(sides)
+        parts = (next(texts) if token is None else from_ids(tokenizer, [token]) for token, _ in tokenizer.pair_frame)
+        whole = sum(parts, Spelt("", ()))
+        self._check_given(whole.ids)
+        return whole, windows.Reader(self._runtime).pair(*(side.ids for side in sides))[0].types
+
     def _prefixed(self, text: Prompt) -> Prompt:
         return self.prefix + text if isinstance(text, str) else text
 
@@ -202,6 +224,12 @@ class Reader:
             raise RegardError(f"This {self._runtime.spec.kind} model writes no text, so it takes no target.")
         if asked_to_write:
             raise RegardError("With a target, nothing is generated. Leave out the target or the decoding options.")
+
+
+def is_pair(runtime: Runtime, item: object) -> bool:
+    """Of texts, for a classifier. Two token ids are no pair."""
+    is_two = isinstance(item, tuple | list) and [type(text) for text in item[:3]] == [str, str]
+    return is_two and runtime.spec.classifier is not None
 
 
 def corpus_for(

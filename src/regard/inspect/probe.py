@@ -30,6 +30,7 @@ class Example(NamedTuple):
     source: list[int] | None = None  # what an encoder-decoder's encoder reads
     expected: Sequence[int] = ()  # the tokens that follow rows `first_scored` and on
     first_scored: int = 0
+    types: list[int] | None = None  # of the tokens of a pair of texts
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,8 @@ def is_signal(runtime: Runtime, item: object) -> bool:
 def read(module: nn.Transformer, examples: Sequence[Example]) -> tuple[Tensor, Segments]:
     """The last stack's hidden states, and where each example lies among them."""
     sources = [example.source for example in examples if example.source]
-    inputs = list(map(torch.from_numpy, inputs_of([example.tokens for example in examples], sources or None)))
+    types = [example.types or [0] * len(example.tokens) for example in examples]
+    inputs = list(map(torch.from_numpy, inputs_of([example.tokens for example in examples], sources or None, types)))
     return hidden_states(module, *inputs), Segments(inputs[3])
 
 

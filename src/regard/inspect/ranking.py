@@ -15,6 +15,8 @@ from regard.inspect.findings import Head
 from regard.inspect.probe import Changes, Example, Probe, Trace, judged
 
 TOKENS_AT_ONCE = 512
+LOSS, DIVERGENCE = "rise in loss, in nats a token", "KL divergence of the labels, in nats"
+LOGITS, COSINE = "distance that the logits move", "cosine distance that the text's vector moves"
 
 
 class Effect(NamedTuple):
@@ -35,13 +37,10 @@ class Ranker:
         self._probe, self._changes = probe, changes
         self._totals, self._count = defaultdict[Head, float](float), 0
         self._writes = probe.runtime.spec.writes
-        self.measure = (
-            "rise in loss, in nats a token"
-            if self._writes
-            else "KL divergence of the labels, in nats"
-            if probe.module.classifier
-            else "cosine distance that the text's vector moves"
-        )
+        classifier = probe.module.spec.classifier
+        self.measure = LOSS if self._writes else COSINE
+        if classifier:
+            self.measure = DIVERGENCE if classifier.scores == "softmax" else LOGITS
 
     def add(self, examples: Sequence[Example]) -> None:
         if self._writes and not any(example.expected for example in examples):
@@ -72,14 +71,14 @@ class Ranker:
             rows = judged(probe.module, probe.runtime.usage.pooling.mode, examples, trace.hidden, trace.segments)
         if self._writes:
             return probe.predict(rows, [token for example in examples for token in example.expected]).target_logprobs
-        return rows.log_softmax(-1) if probe.module.classifier else rows
+        return rows.log_softmax(-1) if self.measure == DIVERGENCE else rows
 
     def _harm(self, before: Tensor, after: Tensor) -> Tensor:
         if self._writes:
             return before - after
-        if self._probe.module.classifier:
+        if self.measure == DIVERGENCE:
             return before.exp() * (before - after)
-        return 1 - torch.cosine_similarity(before, after)
+        return (before - after).norm(dim=-1) if self.measure == LOGITS else 1 - torch.cosine_similarity(before, after)
 
     def ranking(self) -> list[Effect]:
         """The head that is missed most comes first."""

@@ -23,6 +23,7 @@ from regard.inspect.probe import Activation, Changes, Probe, Trace, listed, rows
 from regard.inspect.sites import HeadName, Sites, no_matrix
 from regard.inspect.tokens import Spelt, Token, label_of
 from regard.ops import Prediction
+from regard.tasks.classify import SCORES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,7 +49,7 @@ class Report(Page):
     _sites: Sites
     facts: dict[str, str]
     _predicted: Callable[[], tuple[list[Choice], float]]
-    labels: dict[str, float]  # a classifier's, with their probabilities
+    labels: dict[str, float]  # a classifier's, scored as `classify` scores them
     diagnosis: Diagnosis | None
 
     def __repr__(self) -> str:
@@ -263,5 +264,5 @@ def _labels(probe: Probe, trace: Trace) -> dict[str, float]:
         return {}
     with probe.kernels():
         logits = classifier(trace.hidden, trace.segments)[0]
-    labels = zip(kind.labels, logits.softmax(-1).tolist(), strict=True)
+    labels = zip(kind.labels, SCORES[kind.scores](logits.numpy()).tolist(), strict=True)
     return dict(sorted(labels, key=lambda label: -label[1])[:ALTERNATIVES])

@@ -19,7 +19,7 @@ from regard.tasks.windows import Reader, Vectors, Window, averaged
 
 TEXT_TEMPLATE, IMAGE_TEMPLATE = "This example is {}.", "This is a photo of {}."
 
-_SCORES: dict[str, Callable[[Vectors], Vectors]] = {
+SCORES: dict[str, Callable[[Vectors], Vectors]] = {
     "softmax": lambda logits: scipy.special.softmax(logits, axis=-1),
     "sigmoid": lambda logits: scipy.special.expit(logits),
     "raw": np.asarray,
@@ -74,7 +74,7 @@ def classify(
     if classifier is None:
         raise RegardError("A two-tower model has no labels of its own. Give it `labels` to choose among.")
     blocks = averaged(Reader(runtime, truncate).read(inputs, pairs=True), functools.partial(logits, runtime))
-    return _each_ranked(blocks, classifier.labels, _SCORES[classifier.scores])
+    return _each_ranked(blocks, classifier.labels, SCORES[classifier.scores])
 
 
 def logits(runtime: Runtime, windows: Iterable[Window]) -> Iterator[Vectors]:
@@ -126,7 +126,7 @@ def _by_entailment(
     is_each_alone = choices.multiple or len(hypotheses) == 1
     odds = (row[yes] - row[no] if is_each_alone else row[yes] for row in rows)
     grouped = (np.array([group]) for group in batches(odds, len(hypotheses)))
-    return _each_ranked(grouped, choices.names, _SCORES["sigmoid" if is_each_alone else "softmax"])
+    return _each_ranked(grouped, choices.names, SCORES["sigmoid" if is_each_alone else "softmax"])
 
 
 def _by_similarity(
@@ -141,4 +141,4 @@ def _by_similarity(
         vector if isinstance(vector, RegardError) else np.einsum("lw,w->l", targets, unit(vector))[None]
         for vector in embed_each(runtime, inputs, truncate)
     )
-    return _each_ranked(rows, choices.names, _SCORES["softmax"])
+    return _each_ranked(rows, choices.names, SCORES["softmax"])
