@@ -16,6 +16,7 @@ from numba.extending import intrinsic
 
 from regard.kernels.cpu import objects
 from regard.kernels.cpu.isa import InstructionSet
+from regard.kernels.cpu.pipeline import OnlyIR
 from regard.kernels.cpu.vector import I64
 
 # Typed pointers inside a kernel. The caller passes a tensor, an array, an address or None for each.
@@ -26,7 +27,7 @@ Bytes = Annotated[Any, types.CPointer(types.uint8)]
 Fixed = Annotated[int, types.int64, "fixed"]
 
 _WORD, _DOUBLE = struct.Struct("q"), struct.Struct("d")
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True}
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "pipeline_class": OnlyIR}
 
 
 def inline[Function: Callable[..., Any]](function: Function) -> Function:
