@@ -45,7 +45,7 @@ def described(path):
 
 
 def asked(path):
-    return [(prompt, reply) for (_, prompt), (_, reply) in trained("chat")(path)]
+    return [(prompt, reply) for (_, prompt, _), (_, reply, _) in trained("chat")(path)]
 
 
 def glossary(path):

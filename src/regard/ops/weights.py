@@ -114,7 +114,8 @@ class Weights:
         words = matrix.panels.view(np.int32).reshape(matrix.panel_count, -1, PANEL).transpose(0, 2, 1)
         lines = np.ascontiguousarray(words).reshape(matrix.panel_count * PANEL, -1)[:rows]
         if self._has_runs(WHOLE_NUMBERS[rounding], rectified):
-            lines = lines.reshape(rows, -1, RUN_STEPS).transpose(0, 2, 1).reshape(rows, -1) ^ UNSIGNED
+            runs = (lines ^ UNSIGNED).view(np.int8).reshape(rows, -1, RUN_STEPS, 2, 2)
+            lines = runs.transpose(0, 4, 2, 1, 3).reshape(rows, -1)  # as `place_of` says
         levels = levels_of(lines.view(np.uint8)) if rounding == "int4" else lines.view(np.int8)
         return Rounded(rounding, matrix.inputs, rectified, levels, matrix.scales[:rows], matrix.centre, matrix.balance)
 

@@ -19,6 +19,7 @@ from regard.kernels.cpu.vector import (
     VectorType,
     broadcast,
     call_intrinsic,
+    emit_alternating,
     shuffle,
     words_like,
 )
@@ -128,7 +129,7 @@ def store_alternating(_: Any, pointer: Any, index: Any, even: Any, odd: Any) -> 
     def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
         first, second = (_narrow(builder, x, pointer.dtype) for x in values[2:])
         target = _vector_pointer(builder, values[0], values[1], 2 * even.lanes)
-        builder.store(_alternating(builder, first, second), target, align=1)
+        builder.store(emit_alternating(builder, first, second), target, align=1)
 
     return types.void(pointer, types.int64, even, odd), emit
 
@@ -140,15 +141,10 @@ def pair_integers(_: Any, out: Any, even: Any, odd: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
         shorts = ir.VectorType(I16, 2 * WIDE)
         halves = (builder.load(_vector_pointer(builder, each, I64(0), WIDE), align=1) for each in values[1:])
-        pairs = builder.sext(_alternating(builder, *halves), shorts)
+        pairs = builder.sext(emit_alternating(builder, *halves), shorts)
         builder.store(pairs, builder.bitcast(values[0], shorts.as_pointer()), align=1)
 
     return types.void(out, even, odd), emit
-
-
-def _alternating(builder: Any, even: Any, odd: Any) -> Any:
-    lanes = even.type.count
-    return shuffle(builder, even, odd, [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)])
 
 
 @intrinsic

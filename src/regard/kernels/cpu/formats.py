@@ -107,7 +107,6 @@ def encode(
             size, length = measure_runs(spare, matrix.padded_inputs, not is_weight)
             longest = (WEIGHT_LENGTH if is_weight else ROW_LENGTH) - ROUNDING_LENGTH
             scale = max(scale, size / np.float32(127), length / np.float32(longest))
-        if has_runs(matrix) and not is_weight:
             write_runs(spare, matrix.padded_inputs, scale, out)
         else:
             for index in range(0, matrix.padded_inputs, GROUP):

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from regard.kernels.cpu.access import load, load_before, store, store_before
 from regard.kernels.cpu.blocks import MAX_INPUTS, depth_of
 from regard.kernels.cpu.formats import BYTE, FLOAT, GROUP, NIBBLE, Matrix, encode, has_runs
@@ -11,13 +13,23 @@ from regard.kernels.cpu.kernel import Bytes, Floats, Ints, Kernel, inline
 from regard.kernels.cpu.machine import address_of, as_bfloats, as_bytes, as_floats, as_words, at
 from regard.kernels.cpu.nibbles import HIGHEST, LEVEL_GAP, LOWEST
 from regard.kernels.cpu.rows import TASK_ROWS, Rows, row_of, task_rows
-from regard.kernels.cpu.runs import ROUNDING_LENGTH, UNSIGNED, WEIGHT_LENGTH, measure_runs, word_at
+from regard.kernels.cpu.runs import (
+    ROUNDING_LENGTH,
+    RUN_STEPS,
+    UNSIGNED,
+    WEIGHT_LENGTH,
+    extent,
+    measure_runs,
+    place_of,
+    write_runs,
+)
 from regard.kernels.cpu.tasks import ceil_div, claim, scratch
 from regard.kernels.cpu.tiles import PANEL
 from regard.kernels.cpu.vector import (
     Vector,
     fma,
     hadamard,
+    max_lanes,
     maximum,
     minimum,
     splat,
@@ -97,7 +109,7 @@ def pack(call: PackCall, worker: Ints) -> None:
                 if matrix.weight_format == NIBBLE:
                     words[step * PANEL] = whole[2 * step] >> 4 & 0x0F0F0F0F | whole[2 * step + 1] & ~0x0F0F0F0F
                 elif has_runs(matrix):
-                    words[step * PANEL] = whole[word_at(step, depth)] ^ UNSIGNED
+                    words[step * PANEL] = whole[step + step // RUN_STEPS + 1] ^ UNSIGNED
                 else:
                     words[step * PANEL] = whole[step]
 
@@ -120,14 +132,16 @@ def _encode_weights(call: PackCall, number: int, room: Floats, out: Bytes) -> tu
 @inline
 def _fit_sums(matrix: Matrix, levels: Bytes, row: Floats, out: Bytes) -> float:
     """Rounds a saved row again if it could overflow a 16-bit sum. Returns by how much its scale grows."""
-    count = matrix.padded_inputs
+    count, sizes = matrix.padded_inputs, splat(0.0, GROUP)
     for index in range(0, count, GROUP):
         store(row, index, load(levels, index, GROUP))
-    size, length = measure_runs(row, count, True)
+        sizes = maximum(sizes, extent(load(row, index, GROUP), True))
     if has_runs(matrix):
+        length = measure_runs(row, count, False)[1]
         growth = length / (WEIGHT_LENGTH - ROUNDING_LENGTH) if length > WEIGHT_LENGTH else 1.0
-    else:
-        growth = size / 127 if size > 128 else 1.0
+        write_runs(row, count, np.float32(growth), out)
+        return growth
+    growth = max_lanes(sizes) / 127 if max_lanes(sizes) > 128 else 1.0
     for index in range(0, count, GROUP):
         store(out, index, fma(load(row, index, GROUP), 1 / growth, ROUNDER))
     return growth
@@ -167,7 +181,8 @@ def _unpack(matrix: Matrix, column: int, room: Floats) -> Table:
     words, encoded = _column_words(matrix, column, depth), as_bytes(at(room, MAX_INPUTS))
     for step in range(depth):
         if has_runs(matrix):
-            as_words(encoded)[word_at(step, depth)] = words[step * PANEL] ^ UNSIGNED
+            for byte in range(4):
+                encoded[place_of(step, byte, matrix.padded_inputs)] = (words[step * PANEL] ^ UNSIGNED) >> 8 * byte
         else:
             as_words(encoded)[step] = words[step * PANEL]
     stored = Table(encoded, matrix.weight_format, 1, matrix.padded_inputs, 0)

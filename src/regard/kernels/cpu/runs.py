@@ -5,7 +5,8 @@ adds them up. A tile can instead add up a *run* of eight steps in 16 bits, and w
 
 - Each 16-bit sum is then a product of sixteen numbers from a row with sixteen weights. By the Cauchy-Schwarz
   inequality it cannot overflow if the two lengths' product fits, so each side is scaled to keep its longest in bounds.
-- A run takes a word from each eighth of the row. Its length is then near the average, even beside an outlier.
+- Those numbers come one from each sixteenth of the row, and neighbours from its two halves. So an outlier, which
+  swells the 64 numbers that it is turned with, meets only small ones.
 - One side must be unsigned, so 128 is added to the weights. A word before each run of a row holds the start that
   cancels this. Until the run is over, its sums may wrap around.
 """
@@ -19,6 +20,7 @@ from regard.kernels.cpu.machine import as_shorts, at
 from regard.kernels.cpu.vector import (
     Vector,
     absolute,
+    alternating,
     first_half,
     fma,
     max_lanes,
@@ -34,7 +36,6 @@ RUN_BYTES = 4 + 4 * RUN_STEPS  # of an encoded row
 ROW_LENGTH, WEIGHT_LENGTH = 165, 198  # at most, of sixteen rounded numbers. Their product is under 32,768
 ROUNDING_LENGTH = 2.01  # what rounding can add to a length
 UNSIGNED = -0x7F7F7F80  # by exclusive or, adds 128 to each byte of a word, or takes it away
-_TWO_WORDS = 8  # numbers, so that a vector serves two runs
 
 
 @inline
@@ -48,19 +49,25 @@ def extent(x: Vector, saturates: bool) -> Vector:
 
 
 @inline
-def word_at(step: int, depth: int) -> int:
-    """Which word of a row a step takes."""
-    return step // RUN_STEPS + step % RUN_STEPS * (depth // RUN_STEPS)
+def place_of(step: int, byte: int, count: int) -> int:
+    """Which of a row's numbers is that byte of a step's word."""
+    return (byte % 2 * RUN_STEPS + step % RUN_STEPS) * (count // (2 * RUN_STEPS)) + step // RUN_STEPS * 2 + byte // 2
+
+
+@inline
+def _two_words(row: Floats, step: int, count: int) -> Vector:
+    """Those of a step in the first run, and in the second. Four numbers further on, they are of the next two."""
+    return alternating(load(row, place_of(step, 0, count), 4), load(row, place_of(step, 1, count), 4))
 
 
 @inline
 def measure_runs(row: Floats, count: int, is_signed: bool) -> tuple[float, float]:
     """A row's largest `extent`, and the greatest length of sixteen numbers whose products share a sum."""
-    eighth, peaks, longest = count // RUN_STEPS, splat(0.0, _TWO_WORDS), splat(0.0, _TWO_WORDS)
-    for first in range(0, eighth, _TWO_WORDS):
-        squares = splat(0.0, _TWO_WORDS)
+    peaks, longest = splat(0.0, 8), splat(0.0, 8)
+    for first in range(0, count // 16, 4):
+        squares = splat(0.0, 8)
         for step in range(RUN_STEPS):
-            x = load(row, step * eighth + first, _TWO_WORDS)
+            x = _two_words(at(row, first), step, count)
             squares, peaks = fma(x, x, squares), maximum(peaks, extent(x, is_signed))
         longest = maximum(longest, squares + neighbours(squares))
     return max_lanes(peaks), np.sqrt(max_lanes(longest))
@@ -69,11 +76,11 @@ def measure_runs(row: Floats, count: int, is_signed: bool) -> tuple[float, float
 @inline
 def write_runs(row: Floats, count: int, scale: np.float32, out: Bytes) -> None:
     """Rounds a row over its scale to signed bytes, run by run."""
-    eighth, factor = count // RUN_STEPS, np.float32(1) / scale
-    for first in range(0, eighth, _TWO_WORDS):
-        run, totals = at(out, first // 4 * RUN_BYTES), splat(0.0, _TWO_WORDS)
+    factor = np.float32(1) / scale
+    for first in range(0, count // 16, 4):
+        run, totals = at(out, first // 2 * RUN_BYTES), splat(0.0, 8)
         for step in range(RUN_STEPS):
-            x = fma(load(row, step * eighth + first, _TWO_WORDS), factor, ROUNDER)
+            x = fma(_two_words(at(row, first), step, count), factor, ROUNDER)
             totals += x - ROUNDER
             store(run, 4 + 4 * step, first_half(x))
             store(run, RUN_BYTES + 4 + 4 * step, second_half(x))

@@ -47,6 +47,11 @@ def shuffle(builder: Any, first: Any, second: Any, picks: Sequence[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(picks)), list(picks)))
 
 
+def emit_alternating(builder: Any, even: Any, odd: Any) -> Any:
+    lanes = even.type.count
+    return shuffle(builder, even, odd, [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)])
+
+
 def words_like(x: Any) -> Any:
     return ir.VectorType(I32, x.type.count)
 
@@ -179,6 +184,7 @@ pair_shorts = _lanewise(lambda builder, low, high: _pair(builder, low, high, 0))
 from_integer_bits = _lanewise(lambda builder, x: builder.sitofp(builder.bitcast(x, words_like(x)), x.type))
 first_half = _lanewise(lambda builder, x: _half(builder, x, 0), lambda kind: VectorType(kind.lanes // 2))
 second_half = _lanewise(lambda builder, x: _half(builder, x, 1), lambda kind: VectorType(kind.lanes // 2))
+alternating = _lanewise(emit_alternating, lambda kind: VectorType(2 * kind.lanes))
 pair_sums = _lanewise(_pair_sums, lambda kind: VectorType(kind.lanes // 2))  # of lanes 2i and 2i + 1
 sum_lanes = _lanewise(lambda builder, x: _fold(builder, x, builder.fadd), lambda _: types.float32)
 max_lanes = _lanewise(
