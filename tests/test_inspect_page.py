@@ -119,7 +119,9 @@ def test_the_command_takes_pairs(saved, tmp_path):
     data.write_text("one two\tthree\nfour\tfive six\n")
     (labels,) = regard.load(folder).classify([("one two", "three")])
     assert json.loads(command(folder, "one two\tthree", "--pairs", "--json"))["labels"] == pytest.approx(dict(labels))
-    assert json.loads(command(folder, "--data", data, "--pairs", "--json"))["heads"]
+    found = json.loads(command(folder, "--data", data, "--pairs", "--json"))
+    data.write_text(data.read_text() + "\n\n")
+    assert found["heads"] and json.loads(command(folder, "--data", data, "--pairs", "--json")) == found
 
 
 def test_the_command_writes_every_format(saved, tmp_path):

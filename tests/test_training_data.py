@@ -153,7 +153,11 @@ def test_a_conversation_is_learnt_after_the_very_prompts_that_serving_makes(save
 
 def test_a_conversation_keeps_its_system_message_and_a_reply_of_no_weight_is_only_read(saved, tmp_path):
     said = [("human", "one", None), ("gpt", "two", 0), ("human", "three", None), ("gpt", "four", 1)]
-    row = {"system": "five", "tools": [], "conversations": [{"from": a, "value": b, "weight": c} for a, b, c in said]}
+    row = {
+        "System_Prompt": "five",
+        "tools": [],
+        "conversations": [{"from": a, "value": b, "weight": c} for a, b, c in said],
+    }
     chat, model = objective("chat"), regard.load(saved("llama")[1])
     ((_, example),) = chat.encode(model.runtime, list(chat.read([write_lines(tmp_path / "a.json", [json.dumps(row)])])))
     turns = ("system", "five"), ("user", "one"), ("assistant", "two"), ("user", "three")

@@ -264,7 +264,8 @@ def _check_size(tokens: int) -> None:
 
 
 def _is_blank(text: Prompt) -> bool:
-    return isinstance(text, str) and not text.strip()
+    parts = text if isinstance(text, tuple | list) and len(text) == 2 else [text]  # of a pair
+    return all(isinstance(part, str) and not part.strip() for part in parts)
 
 
 def paired(texts: Iterable[Prompt], targets: Iterable[Prompt] | None) -> Iterator[tuple[Prompt, Prompt | None]]:

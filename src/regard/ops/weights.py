@@ -113,7 +113,7 @@ class Weights:
         matrix, rows = self._pack(weight, WHOLE_NUMBERS[rounding], False, rectified, typical), len(weight)
         words = matrix.panels.view(np.int32).reshape(matrix.panel_count, -1, PANEL).transpose(0, 2, 1)
         lines = np.ascontiguousarray(words).reshape(matrix.panel_count * PANEL, -1)[:rows]
-        if self._has_runs(WHOLE_NUMBERS[rounding], rectified):
+        if matrix.in_runs:
             runs = (lines ^ UNSIGNED).view(np.int8).reshape(rows, -1, RUN_STEPS, 2, 2)
             lines = runs.transpose(0, 4, 2, 1, 3).reshape(rows, -1)  # as `place_of` says
         levels = levels_of(lines.view(np.uint8)) if rounding == "int4" else lines.view(np.int8)
@@ -179,13 +179,11 @@ class Weights:
         self.run(packing.pack, packing.PackCall(table_of(levels), order, None, matrix))
         return matrix
 
-    def _has_runs(self, product: Product, rectified: bool) -> bool:
-        return product is Product.BYTE and self.isa.saturates and not rectified
-
     def _empty(self, product: Product, rows: int, inputs: int, gated: bool, rectified: bool) -> Matrix:
         if inputs > MAX_INPUTS:
             raise RegardError(f"A layer has {inputs:,} inputs, and the CPU kernels take at most {MAX_INPUTS:,}.")
-        product = Product.RUNS if self._has_runs(product, rectified) else product
+        in_runs = product is Product.BYTE and self.isa.saturates and not rectified  # a ReLU's reader skips steps
+        product = Product.RUNS if in_runs else product
         row_format, weight_format = _FORMATS[product]
         columns, padded = len(column_order(rows, gated)), inputs + -inputs % GROUP
         middle = 64 if self.isa.saturates and product is Product.NIBBLE else 128  # nibbles have no room to give
@@ -204,9 +202,10 @@ class Weights:
             tile=tile_address(product, self.isa),
             wide_tile=tile_address(_WIDE[product], self.isa) if product.widens else 0,
             hops=self.isa.hops,
-            byte_zero=middle if self.isa.unsigned_bytes and not rectified and product is not Product.RUNS else 0,
+            byte_zero=middle if self.isa.unsigned_bytes and not (rectified or in_runs) else 0,
             byte_peak=2 * middle - 1 if self.isa.unsigned_bytes and rectified else middle - 1,
             saturates=self.isa.saturates,
+            in_runs=in_runs,
             starts=aligned(np.zeros(columns, np.float32)),
             scales=aligned(np.zeros(columns, np.float32)),
             offsets=aligned(np.zeros(columns, np.float32)),

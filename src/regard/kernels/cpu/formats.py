@@ -52,6 +52,7 @@ class Matrix(NamedTuple):
     byte_zero: int  # the byte for an input of zero
     byte_peak: int  # and how far from it the largest input lies
     saturates: Fixed  # whether the instruction set does: see `runs`
+    in_runs: int  # whether this matrix is summed in them
     starts: Floats  # by packed column: what each sum starts from, to cancel `byte_zero`
     scales: Floats  # by packed column
     offsets: Floats  # by packed column: its product with the origin
@@ -62,8 +63,8 @@ class Matrix(NamedTuple):
 
 @inline
 def has_runs(matrix: Matrix) -> bool:
-    """See `runs`. A ReLU's reader has none, so that it can skip any step."""
-    return matrix.saturates != 0 and matrix.weight_format == BYTE and not matrix.rectified
+    """The fixed field comes first, so that other instruction sets get no code for runs."""
+    return matrix.saturates != 0 and matrix.in_runs != 0
 
 
 @inline

@@ -123,7 +123,7 @@ def _exchange(record: Record) -> Record:
 
 def _plain(fields: dict[str, Any], line: int, path: Path) -> dict[str, Any]:
     """Without what these fields hold, a model would learn replies to what it has not seen."""
-    if names := [name for name in _UNTAUGHT if fields.get(name) not in (None, "", "[]", [])]:
+    if names := [name for name in _UNTAUGHT if fields.get(folded(name)) not in (None, "", "[]", [])]:
         raise RegardError(
             f"Line {line} of {path} has {names[0]!r}, which training cannot use. Write it into a message's content, "
             "or take it out."
@@ -136,8 +136,8 @@ def _messages(values: dict[str, Any], line: int, path: Path) -> tuple[Turn, ...]
     listed = next((values[key] for key in _CONVERSATION if key in values), None)
     turns, place = list[Turn](), f"Line {line} of {path}"
     for number, message in enumerate(listed if isinstance(listed, list) else (), 1):
-        given = _plain(message, line, path) if isinstance(message, dict) else {}
-        fields = {folded(key): value for key, value in given.items()}
+        fields = {folded(key): value for key, value in message.items()} if isinstance(message, dict) else {}
+        _plain(fields, line, path)
         role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
         if not (isinstance(role, str) and isinstance(content, str)):
             raise RegardError(f'{place} needs a "role" and a "content" that are text in its message {number}.')
@@ -145,7 +145,7 @@ def _messages(values: dict[str, Any], line: int, path: Path) -> tuple[Turn, ...]
             raise RegardError(f"{place} has the role {role[:60]!r}. The roles are: {', '.join(_ROLES)}.")
         role = _ROLES[folded(role)]
         turns.append((role, check_text(content, place), role == "assistant" and fields.get("weight") != 0))
-    system = next(filter(None, map(values.get, _SYSTEM.names)), None)
+    system = next(filter(None, (values.get(folded(name)) for name in _SYSTEM.names)), None)
     if system and ("system", system, False) not in turns:
         turns.insert(0, ("system", check_text(system, place), False))
     if not _replies(turns):
