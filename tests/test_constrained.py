@@ -83,8 +83,9 @@ def test_a_phrase_that_cannot_fit_still_gives_an_output():
     assert 1 <= len(results[0].tokens) <= 2
 
 
-def test_a_three_word_phrase_lands_where_it_belongs(model):
-    phrase = "am frühen Vormittag"
+def test_a_three_word_phrase_lands_where_it_belongs():
+    """In float32, since the search meets a near tie here, and int8 rounds differently on each kind of processor."""
+    model, phrase = regard.load("google-t5/t5-small"), "am frühen Vormittag"
     output = model.generate(PREFIX + "The children went to school early in the morning with their dog.", require=phrase)
     before, after = output.text.split(phrase)
     assert "Kinder" in before
